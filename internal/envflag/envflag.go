@@ -1,0 +1,50 @@
+// Package envflag gives flags their environment variables, as Istio's programs do.
+package envflag
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/spf13/pflag"
+)
+
+// Name is a flag's variable: upper case, with _ for -.
+func Name(flag string) string {
+	return strings.ToUpper(strings.ReplaceAll(flag, "-", "_"))
+}
+
+// Apply fills each flag that the command line left out from its variable, and marks it Changed. The
+// log, ctrlz, help and version flags have no variable, nor have those named in except. A variable set
+// to the empty string counts as set for a string flag, and as unset for the others.
+func Apply(flags *pflag.FlagSet, lookup func(string) (string, bool), except ...string) error {
+	var errs []error
+	flags.VisitAll(func(f *pflag.Flag) {
+		if !strings.Contains(f.Name, "_") && f.Name != "help" && f.Name != "version" && !slices.Contains(except, f.Name) {
+			errs = append(errs, Fill(f, Name(f.Name), lookup))
+		}
+	})
+	return errors.Join(errs...)
+}
+
+// Fill sets one flag from the named variable, unless the flag is already Changed.
+func Fill(f *pflag.Flag, variable string, lookup func(string) (string, bool)) error {
+	text, ok := lookup(variable)
+	text = strings.TrimSpace(text)
+	if f.Changed || !ok || text == "" && f.Value.Type() != "string" {
+		return nil
+	}
+	if f.Value.Set(text) != nil {
+		return fmt.Errorf("variable %s: %q is not a valid %s; write it like %s", variable, text, f.Value.Type(), example(f))
+	}
+	f.Changed = true
+	return nil
+}
+
+func example(f *pflag.Flag) string {
+	if f.Value.Type() == "bool" {
+		return "true or false"
+	}
+	return f.DefValue
+}

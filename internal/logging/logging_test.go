@@ -1,0 +1,44 @@
+package logging
+
+import (
+	"bytes"
+	"encoding/json"
+	"io"
+	"strings"
+	"testing"
+)
+
+func TestLevels(t *testing.T) {
+	for _, tc := range []struct{ typed, scope, want string }{
+		{"", "cni-agent", "info"},
+		{"debug", "default", "debug"},
+		{"debug", "cni-agent", "info"},
+		{"all:warn", "cni-agent", "warn"},
+		{" all:warn, cni-agent:DEBUG, unknown:error,", "cni-agent", "debug"},
+	} {
+		loggers, err := (&Options{Levels: tc.typed}).Open(io.Discard, io.Discard)
+		if err != nil {
+			t.Fatal(err)
+		}
+		if got := loggers.LevelName(tc.scope); got != tc.want {
+			t.Errorf("%q gives %s the level %s, want %s", tc.typed, tc.scope, got, tc.want)
+		}
+	}
+	if _, err := (&Options{Levels: "default:loud"}).Open(io.Discard, io.Discard); err == nil || !strings.Contains(err.Error(), "default:loud") {
+		t.Errorf("an unknown level gave %v", err)
+	}
+}
+
+func TestJSONLinesAreFilteredAndLabelled(t *testing.T) {
+	var out bytes.Buffer
+	loggers, err := (&Options{Levels: "warn", JSON: true, Targets: []string{"stderr"}, StackLevels: "error"}).Open(io.Discard, &out)
+	if err != nil {
+		t.Fatal(err)
+	}
+	loggers.Scope("default").Info("dropped")
+	loggers.Scope("default").Error("kept")
+	var line struct{ Level, Msg, Scope, Stack string }
+	if err := json.Unmarshal(out.Bytes(), &line); err != nil || line.Level != "error" || line.Msg != "kept" || line.Scope != "default" || line.Stack == "" {
+		t.Errorf("got %s (%v)", &out, err)
+	}
+}

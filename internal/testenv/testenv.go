@@ -1,0 +1,94 @@
+// Package testenv finds what tests need from the machine. What is missing skips the test, except
+// under CI, where it fails.
+package testenv
+
+import (
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strings"
+	"sync"
+	"testing"
+)
+
+// Skip ends the test for want of something on this machine. hack/test lists the reasons at its end.
+func Skip(t testing.TB, reason string) {
+	t.Helper()
+	if ci := os.Getenv("CI"); ci != "" && ci != "false" {
+		t.Fatalf("nothing is skipped under CI: %s", reason)
+	}
+	if path := os.Getenv("ISTIO_CNI_SKIP_LOG"); path != "" {
+		if log, err := os.OpenFile(path, os.O_WRONLY|os.O_APPEND|os.O_CREATE, 0o600); err == nil {
+			_, _ = log.WriteString(reason + "\n") // the skip below reports it too
+			log.Close()
+		}
+	}
+	t.Skip("SKIPPED: " + reason)
+}
+
+// Root skips the test unless it runs as root.
+func Root(t testing.TB) {
+	t.Helper()
+	if os.Geteuid() != 0 {
+		Skip(t, "needs root, to make namespaces")
+	}
+}
+
+// ToolsDir is where hack/deps puts the programs that the system does not package.
+func ToolsDir() string {
+	if dir := os.Getenv("ISTIO_CNI_TOOLS"); dir != "" {
+		return dir
+	}
+	cache, _ := os.UserCacheDir() // with no home there are no tools, which Program reports
+	return filepath.Join(cache, "istio-cni", "tools")
+}
+
+// Program returns the path of a program in the tools folder, on PATH, or in the sbin folders.
+func Program(t testing.TB, name string) string {
+	t.Helper()
+	for _, candidate := range []string{filepath.Join(ToolsDir(), "k8s", "bin", name), name, "/usr/sbin/" + name, "/sbin/" + name} {
+		if path, err := exec.LookPath(candidate); err == nil {
+			return path
+		}
+	}
+	Skip(t, "needs the program "+name+"; hack/deps installs it")
+	return ""
+}
+
+var repoRoot = sync.OnceValues(func() (string, error) {
+	out, err := exec.Command("go", "env", "GOMOD").Output()
+	return filepath.Dir(strings.TrimSpace(string(out))), err
+})
+
+// RepoRoot is the top of the checkout.
+func RepoRoot(t testing.TB) string {
+	t.Helper()
+	root, err := repoRoot()
+	if err != nil {
+		t.Fatalf("find the checkout: %v", err)
+	}
+	return root
+}
+
+var builds sync.Map // package -> func() ([]byte, error)
+
+// Build compiles cmd/NAME, or the package at a path such as ./hack/demo, once per test process, and
+// returns the static binary.
+func Build(t testing.TB, name string) string {
+	t.Helper()
+	root, pkg := RepoRoot(t), name
+	if !strings.Contains(name, "/") {
+		pkg = "./cmd/" + name
+	}
+	binary := filepath.Join(root, "bin", "test", filepath.Base(name))
+	build, _ := builds.LoadOrStore(pkg, sync.OnceValues(func() ([]byte, error) {
+		// The lock keeps test processes from linking to one path at once.
+		cmd := exec.Command("flock", filepath.Join(root, "Makefile"), "go", "build", "-ldflags=-s -w", "-o", binary, pkg)
+		cmd.Dir, cmd.Env = root, append(os.Environ(), "CGO_ENABLED=0")
+		return cmd.CombinedOutput()
+	}))
+	if out, err := build.(func() ([]byte, error))(); err != nil {
+		t.Fatalf("build %s: %v\n%s", pkg, err, out)
+	}
+	return binary
+}

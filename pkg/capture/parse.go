@@ -1,0 +1,275 @@
+package capture
+
+import (
+	"errors"
+	"fmt"
+	"math"
+	"net/netip"
+	"slices"
+	"strconv"
+	"strings"
+)
+
+// MaxListItems is the most items that a list may hold.
+const MaxListItems = 10000
+
+// maxOwnerGroups is lower, because iptables needs all the included groups in one rule.
+const maxOwnerGroups = 64
+
+// Set parses text as people type it into one setting. Items are separated by commas, line ends or
+// spaces; blanks and repeats are dropped. An error quotes the bad item and shows a good one, and leaves
+// the Config unchanged; the caller adds the name that the user knows the setting by.
+func (c *Config) Set(setting Setting, text string) error {
+	next := *c
+	if err := next.set(setting, text); err != nil {
+		return err
+	}
+	*c = next
+	return nil
+}
+
+func (c *Config) set(setting Setting, text string) (err error) {
+	const (
+		noOutbound = "to capture no outbound traffic, set includeOutboundIPRanges (--istio-service-cidr) to the empty string"
+		noInbound  = "to capture no inbound traffic, set includeInboundPorts (--istio-inbound-ports) to the empty string"
+		nameEach   = "name each interface, like net1,net2"
+		nameIDs    = "list the IDs, like 1337,1338"
+	)
+	switch setting {
+	case OutboundPort:
+		c.OutboundPort, err = parseOne(text, parsePort)
+	case InboundPort:
+		c.InboundPort, err = parseOne(text, parsePort)
+	case TunnelPort:
+		c.TunnelPort, err = parseOne(text, parsePort)
+	case ProxyUIDs:
+		c.ProxyUIDs, err = parseProxyIDs(text, nameIDs)
+	case ProxyGIDs:
+		c.ProxyGIDs, err = parseProxyIDs(text, nameIDs)
+	case InterceptionMode:
+		c.Mode, err = parseOne(text, parseMode)
+	case InboundPorts:
+		c.InboundPorts, err = parseSelection(text, parsePortRange)
+	case ExcludeInboundPorts:
+		c.ExcludeInboundPorts, err = parseList(text, parsePortRange, noInbound)
+	case OutboundRanges:
+		c.OutboundRanges, err = parseSelection(text, parsePrefix)
+	case ExcludeOutboundRanges:
+		c.ExcludeOutboundRanges, err = parseList(text, parsePrefix, noOutbound)
+	case OutboundPorts:
+		var ports Selection[PortRange]
+		ports, err = parseSelection(text, parsePortRange)
+		if c.OutboundPorts = ports.Items; ports.All {
+			c.OutboundPorts = []PortRange{{1, math.MaxUint16}}
+		}
+	case ExcludeOutboundPorts:
+		c.ExcludeOutboundPorts, err = parseList(text, parsePortRange, noOutbound)
+	case OwnerGroups:
+		c.OwnerGroups, err = parseSelection(text, parseID)
+		if n := len(c.OwnerGroups.Items); n > maxOwnerGroups {
+			err = fmt.Errorf("has %d groups and the limit is %d; use * and list the groups to exclude", n, maxOwnerGroups)
+		}
+	case ExcludeOwnerGroups:
+		c.ExcludeOwnerGroups, err = parseList(text, parseID, nameIDs)
+	case ExcludeInterfaces:
+		c.ExcludeInterfaces, err = parseList(text, ParseInterface, nameEach)
+	case VirtualInterfaces:
+		c.VirtualInterfaces, err = parseList(text, ParseInterface, nameEach)
+	case DNSCapture:
+		c.DNSServers, err = parseSelection(text, parseAddr)
+	case DropInvalid:
+		c.DropInvalid, err = parseOne(text, parseBool)
+	case DualStack:
+		c.DualStack, err = parseOne(text, parseBool)
+	case TProxyMark:
+		c.TProxyMark, err = parseOne(text, parseMark)
+	case TProxyTable:
+		c.TProxyTable, err = parseOne(text, parseRouteTable)
+	case Loopback:
+		c.Loopback, err = parseOne(text, parseLoopback)
+	default:
+		err = fmt.Errorf("there is no setting %q", setting)
+	}
+	return err
+}
+
+// badItem puts the item before a parser's error, which reads on from it.
+func badItem(item string, err error) error {
+	const most = 80 // the message has to fit in a pod's Event
+	if len(item) > most {
+		item = item[:most] + "..."
+	}
+	return fmt.Errorf("%q %w", item, err)
+}
+
+func parseOne[T any](text string, parse func(string) (T, error)) (T, error) {
+	text = strings.TrimSpace(text)
+	value, err := parse(text)
+	if err != nil {
+		return value, badItem(text, err)
+	}
+	return value, nil
+}
+
+func parseSelection[T comparable](text string, parse func(string) (T, error)) (Selection[T], error) {
+	var list Selection[T]
+	seen := map[T]bool{}
+	for item := range strings.FieldsFuncSeq(text, func(r rune) bool { return r == ',' || r == '\n' || r == '\r' }) {
+		item = strings.TrimSpace(item)
+		if item == "*" {
+			list.All = true
+			continue
+		}
+		values, err := parseWords(item, parse)
+		if err != nil {
+			return Selection[T]{}, err
+		}
+		for _, value := range values {
+			if !seen[value] {
+				seen[value] = true
+				list.Items = append(list.Items, value)
+			}
+		}
+		if len(list.Items) > MaxListItems {
+			return Selection[T]{}, fmt.Errorf("has more than %d items, the limit; combine them into ranges, like 9000-9010 or 10.0.0.0/8", MaxListItems)
+		}
+	}
+	if list.All {
+		list.Items = nil
+	}
+	return list, nil
+}
+
+// parseWords reads an item as one value or, as a folded YAML scalar gives it, as several.
+func parseWords[T any](item string, parse func(string) (T, error)) ([]T, error) {
+	value, wholeErr := parse(item)
+	if wholeErr == nil {
+		return []T{value}, nil
+	}
+	var values []T
+	for word := range strings.FieldsSeq(item) {
+		value, err := parse(word)
+		if err != nil {
+			if word != item {
+				err = fmt.Errorf("holds %w", badItem(word, fmt.Errorf("which %w", err)))
+			}
+			return nil, badItem(item, err)
+		}
+		values = append(values, value)
+	}
+	return values, nil
+}
+
+func parseList[T comparable](text string, parse func(string) (T, error), insteadOfAll string) ([]T, error) {
+	list, err := parseSelection(text, parse)
+	if list.All {
+		return nil, fmt.Errorf(`"*" is not allowed here; %s`, insteadOfAll)
+	}
+	return list.Items, err
+}
+
+func parseProxyIDs(text, insteadOfAll string) ([]uint32, error) {
+	ids, err := parseList(text, parseID, insteadOfAll)
+	if err == nil && len(ids) == 0 {
+		err = errors.New("is empty, so the proxy would capture itself; write it like 1337")
+	}
+	return ids, err
+}
+
+func parsePort(s string) (uint16, error) {
+	port, err := strconv.ParseUint(strings.TrimSpace(s), 10, 16)
+	if err != nil || port == 0 {
+		return 0, errors.New("is not a port from 1 to 65535; write it like 15001")
+	}
+	return uint16(port), nil
+}
+
+func parsePortRange(s string) (PortRange, error) {
+	from, to := s, s
+	if i := strings.IndexAny(s, "-:"); i >= 0 {
+		from, to = s[:i], s[i+1:]
+	}
+	first, errFirst := parsePort(from)
+	last, errLast := parsePort(to)
+	if errFirst != nil || errLast != nil {
+		return PortRange{}, errors.New("is not a port from 1 to 65535 or a range of them; write it like 3306 or 9000-9010")
+	}
+	if first > last {
+		return PortRange{}, fmt.Errorf("ends before it starts; write it like %d-%d", last, first)
+	}
+	return PortRange{first, last}, nil
+}
+
+func parseAddr(s string) (netip.Addr, error) {
+	addr, err := netip.ParseAddr(s)
+	if err != nil || addr.Zone() != "" {
+		return netip.Addr{}, errors.New("is not an IP address; write it like 10.96.0.10")
+	}
+	return addr.Unmap(), nil
+}
+
+func parsePrefix(s string) (netip.Prefix, error) {
+	if addr, err := parseAddr(s); err == nil {
+		return hostPrefix(addr), nil
+	}
+	prefix, err := netip.ParsePrefix(s)
+	if err != nil {
+		return netip.Prefix{}, errors.New("is not an IP address or CIDR range; write it like 10.0.0.0/8 or fd00::/8")
+	}
+	// An IPv4-mapped address is sent as IPv4.
+	if prefix = prefix.Masked(); prefix.Addr().Is4In6() {
+		prefix = netip.PrefixFrom(prefix.Addr().Unmap(), prefix.Bits()-96)
+	}
+	return prefix, nil
+}
+
+func parseLoopback(s string) (netip.Prefix, error) {
+	prefix, err := parsePrefix(s)
+	if err != nil || !prefix.Addr().Is4() || !prefix.Addr().IsLoopback() {
+		return netip.Prefix{}, errors.New("is not a range inside 127.0.0.0/8; write it like 127.0.0.1/32")
+	}
+	return prefix, nil
+}
+
+func parseID(s string) (uint32, error) {
+	id, err := strconv.ParseUint(s, 10, 32)
+	if err != nil || id == math.MaxUint32 { // the kernel's "no ID"
+		return 0, errors.New("is not a user or group ID; write it like 1337")
+	}
+	return uint32(id), nil
+}
+
+func parseMode(s string) (Mode, error) {
+	switch mode := Mode(strings.ToUpper(s)); mode {
+	case "", ModeRedirect:
+		return ModeRedirect, nil
+	case ModeTProxy:
+		return mode, nil
+	}
+	return "", errors.New("is not an interception mode; write REDIRECT or TPROXY")
+}
+
+func parseBool(s string) (bool, error) {
+	b, err := strconv.ParseBool(s)
+	if err != nil {
+		return false, errors.New("is not a boolean; write true or false")
+	}
+	return b, nil
+}
+
+func parseMark(s string) (uint32, error) {
+	mark, err := strconv.ParseUint(s, 0, 32)
+	if err != nil || mark == 0 {
+		return 0, errors.New("is not a packet mark above 0; write it like 1337 or 0x539")
+	}
+	return uint32(mark), nil
+}
+
+func parseRouteTable(s string) (uint32, error) {
+	table, err := strconv.ParseUint(s, 0, 31)
+	// A local default route in one of the kernel's own tables would swallow all of the pod's traffic.
+	if err != nil || slices.Contains([]uint64{0, 253, 254, 255}, table) {
+		return 0, errors.New("is not a routing table number other than the kernel's 0 and 253-255; write it like 133")
+	}
+	return uint32(table), nil
+}
