@@ -1,0 +1,83 @@
+package yamldoc
+
+import (
+	"strings"
+
+	"go.yaml.in/yaml/v3"
+)
+
+// expander copies trees without their aliases, within the limits of one file.
+type expander struct {
+	file                   string
+	aliasNodes, aliasBytes int
+}
+
+// expand copies node. via is the outermost alias that led to it, if any.
+func (e *expander) expand(node *yaml.Node, depth int, via *yaml.Node) (*yaml.Node, error) {
+	if depth > MaxDepth {
+		return nil, Errorf(e.file, node, "nests deeper than the limit of %d levels; check for an alias that refers to itself", MaxDepth)
+	}
+	if node.Kind == yaml.AliasNode {
+		if via == nil {
+			via = node
+		}
+		return e.expand(node.Alias, depth+1, via)
+	}
+	out := *node
+	out.Anchor, out.Content = "", nil
+	if via != nil {
+		out.HeadComment, out.LineComment, out.FootComment = "", "", ""
+		e.aliasNodes++
+		if e.aliasBytes += len(node.Value); e.aliasNodes > MaxAliasNodes || e.aliasBytes > MaxBytes {
+			return nil, Errorf(e.file, via, "aliases expand past the limit of %d values or %d MiB; use fewer of them", MaxAliasNodes, MaxBytes>>20)
+		}
+	}
+	for _, child := range node.Content {
+		child, err := e.expand(child, depth+1, via)
+		if err != nil {
+			return nil, err
+		}
+		out.Content = append(out.Content, child)
+	}
+	if out.Kind == yaml.MappingNode {
+		return &out, e.settleKeys(&out)
+	}
+	return &out, nil
+}
+
+// settleKeys refuses bad and repeated keys, and replaces each << with the entries that the map lacks.
+func (e *expander) settleKeys(m *yaml.Node) error {
+	lines := make(map[string]int, len(m.Content)/2)
+	var entries, inherited []*yaml.Node
+	for key, value := range Entries(m) {
+		first, repeated := lines[key.Value]
+		switch {
+		case key.Kind != yaml.ScalarNode:
+			return Errorf(e.file, key, "a key must be plain text; if this is a template's {{ }}, render the template first")
+		case key.ShortTag() == "!!merge" && value.Kind == yaml.SequenceNode:
+			inherited = append(inherited, value.Content...)
+		case key.ShortTag() == "!!merge":
+			inherited = append(inherited, value)
+		case key.Style == 0 && strings.HasPrefix(key.Value, "\u00a0"):
+			return Errorf(e.file, key, "this line is indented with no-break spaces (U+00A0), as in text copied from a web page; use plain spaces")
+		case repeated:
+			return Errorf(e.file, key, "duplicate key %q, first on line %d; merge the two, or put --- between two documents", key.Value, first)
+		default:
+			lines[key.Value] = key.Line
+			entries = append(entries, key, value)
+		}
+	}
+	for _, from := range inherited {
+		if from.Kind != yaml.MappingNode {
+			return Errorf(e.file, from, "<< merges only maps")
+		}
+		for key, value := range Entries(from) {
+			if _, has := lines[key.Value]; !has {
+				lines[key.Value] = key.Line
+				entries = append(entries, key, value)
+			}
+		}
+	}
+	m.Content = entries
+	return nil
+}

@@ -1,0 +1,174 @@
+// Package yamldoc reads the YAML and JSON files that people write, export and save on any system into
+// nodes that know their lines. Aliases and merge keys come back expanded, so callers see only maps, lists and scalars.
+package yamldoc
+
+import (
+	"bytes"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"regexp"
+	"strconv"
+	"strings"
+
+	"go.yaml.in/yaml/v3"
+)
+
+// The limits on one file.
+const (
+	MaxBytes = 8 << 20
+	// MaxAliasNodes bounds the keys and values that aliases expand to; MaxBytes bounds their text.
+	MaxAliasNodes = 100_000
+	MaxDepth      = 200
+)
+
+// Error is a fault in a file. Line is 0 if it concerns the whole file.
+type Error struct {
+	File    string
+	Line    int
+	Message string
+}
+
+func (e *Error) Error() string {
+	if e.Line == 0 {
+		return e.File + ": " + e.Message
+	}
+	return fmt.Sprintf("%s:%d: %s", e.File, e.Line, e.Message)
+}
+
+// Errorf returns an Error at the node's line.
+func Errorf(file string, at *yaml.Node, format string, args ...any) error {
+	return &Error{file, at.Line, fmt.Sprintf(format, args...)}
+}
+
+// Name is what messages call the file at path, where "-" is standard input.
+func Name(path string) string {
+	if path == "-" {
+		return "<stdin>"
+	}
+	return path
+}
+
+// ReadFile returns the file at path, or stdin for "-". It stops reading at the size limit.
+func ReadFile(path string, stdin io.Reader) ([]byte, error) {
+	from := stdin
+	if path != "-" || stdin == nil {
+		file, err := os.Open(path)
+		if err != nil {
+			return nil, err
+		}
+		defer file.Close()
+		from = file
+	}
+	data, err := io.ReadAll(io.LimitReader(from, MaxBytes+1))
+	if err != nil {
+		return nil, err
+	}
+	if len(data) > MaxBytes {
+		return nil, tooLarge(Name(path))
+	}
+	return data, nil
+}
+
+func tooLarge(name string) error {
+	return &Error{File: name, Message: fmt.Sprintf("is larger than the limit of %d MiB; split it, or check that it is the right file", MaxBytes>>20)}
+}
+
+// Parse returns the top node of each document that is not empty. Errors are of type *Error and carry name.
+func Parse(name string, data []byte) ([]*yaml.Node, error) {
+	if len(data) > MaxBytes {
+		return nil, tooLarge(name)
+	}
+	text, err := plainText(name, data)
+	if err != nil {
+		return nil, err
+	}
+	roots, isJSON := parseJSON(text)
+	if !isJSON {
+		if roots, err = parseYAML(name, text); err != nil {
+			return nil, err
+		}
+	}
+	var docs []*yaml.Node
+	expander := expander{file: name}
+	for _, root := range roots {
+		doc, err := expander.expand(root, 0, nil)
+		if err != nil {
+			return nil, err
+		}
+		if !IsNull(doc) {
+			docs = append(docs, doc)
+		}
+	}
+	return docs, nil
+}
+
+func parseYAML(name string, text []byte) ([]*yaml.Node, error) {
+	var roots []*yaml.Node
+	for decoder := yaml.NewDecoder(bytes.NewReader(text)); ; {
+		var doc yaml.Node
+		if err := decoder.Decode(&doc); errors.Is(err, io.EOF) {
+			return roots, nil
+		} else if err != nil {
+			return nil, syntaxError(name, text, err)
+		}
+		for _, root := range doc.Content {
+			root.HeadComment = strings.TrimSpace(doc.HeadComment + "\n" + root.HeadComment)
+			root.FootComment = strings.TrimSpace(root.FootComment + "\n" + doc.FootComment)
+			roots = append(roots, root)
+		}
+	}
+}
+
+var (
+	parserMessage = regexp.MustCompile(`(?s)^(?:yaml: )?(?:line (\d+): )?(.*)$`)
+	unknownAnchor = regexp.MustCompile(`^unknown anchor '(.*)' referenced`)
+	tabIndent     = regexp.MustCompile(`^[ -]*\t\s*\S`)
+	bareStar      = regexp.MustCompile(`[:-] +\*\s*(#.*)?$`)
+)
+
+// syntaxError rewords the parser's message. Its line is often where the enclosing value began, so the
+// usual culprits are looked for from there on.
+func syntaxError(name string, text []byte, err error) error {
+	parts := parserMessage.FindStringSubmatch(err.Error())
+	line, _ := strconv.Atoi(parts[1])
+	line, message := max(line, 1), parts[2]
+	lines := strings.Split(string(text), "\n")
+	find := func(culprit *regexp.Regexp) bool {
+		for i := line - 1; i < len(lines); i++ {
+			if culprit.MatchString(lines[i]) {
+				line = i + 1
+				return true
+			}
+		}
+		return false
+	}
+	anchor := unknownAnchor.FindStringSubmatch(message)
+	switch {
+	case (strings.Contains(message, "tab character") || strings.Contains(message, "cannot start any token")) && find(tabIndent):
+		message = "this line is indented with a tab, which YAML forbids; use spaces"
+	case strings.Contains(message, "expected alphabetic or numeric") && find(bareStar):
+		message = `a bare * starts an alias in YAML; write "*" in quotes`
+	case anchor != nil && find(regexp.MustCompile(`\*`+regexp.QuoteMeta(anchor[1]))):
+		message = fmt.Sprintf("no anchor &%s comes before this alias; define it, or quote the value", anchor[1])
+	default:
+		message = "not valid YAML or JSON: " + message + "; check the indentation and quotes from this line on"
+	}
+	return &Error{name, line, message}
+}
+
+// Write writes the documents as YAML, with their comments.
+func Write(w io.Writer, docs []*yaml.Node) error {
+	if len(docs) == 0 {
+		return nil
+	}
+	encoder := yaml.NewEncoder(w)
+	encoder.SetIndent(2)
+	for _, doc := range docs {
+		if err := encoder.Encode(doc); err != nil {
+			return err
+		}
+	}
+	return encoder.Close()
+}
