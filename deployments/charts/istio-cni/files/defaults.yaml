@@ -1,0 +1,66 @@
+# The lowest layer of values. values.yaml explains each key, and why they are here.
+hub: localhost/mesh-capture
+image: install-cni
+tag: ""
+pullPolicy: ""
+profile: ""
+platform: ""
+cniBinDir: ""
+cniConfDir: /etc/cni/net.d
+cniConfFileName: ""
+chained: true
+provider: default
+excludeNamespaces: [kube-system]
+backend: auto
+podLookupTimeout: 10s
+repair:
+  enabled: true
+  repairPods: true
+  runningPods: false
+  interval: 30s
+  deletePods: false
+  labelPods: false
+  initContainerName: istio-validation
+  brokenPodLabelKey: cni.istio.io/uninitialized
+  brokenPodLabelValue: "true"
+logging:
+  level: ""
+env: {}
+resources:
+  requests: {cpu: 100m, memory: 100Mi}
+resourceQuotas:
+  enabled: false
+  pods: 5000
+nodeSelector: {}
+affinity: {}
+tolerations:
+  - {effect: NoSchedule, operator: Exists}
+  - {key: CriticalAddonsOnly, operator: Exists}
+  - {effect: NoExecute, operator: Exists}
+updateStrategy:
+  type: RollingUpdate
+  rollingUpdate: {maxUnavailable: 1}
+terminationGracePeriodSeconds: 30
+podAnnotations: {}
+podLabels: {}
+daemonSetLabels: {}
+seccompProfile: {}
+seLinuxOptions: {}
+useAppArmorAnnotation: true
+privileged: false
+revision: ""
+ownerName: ""
+ambient:
+  enabled: false
+global:
+  imagePullPolicy: ""
+  imagePullSecrets: []
+  logging:
+    level: info
+  logAsJson: false
+  nativeNftables: false
+  defaultResources:
+    requests: {cpu: 100m, memory: 100Mi}
+  networkPolicy:
+    enabled: false
+  resourceScope: all

@@ -1,0 +1,40 @@
+# Layers between the defaults and explicit values: first the profile, then the platform.
+profile:
+  default: {}
+  demo:
+    resources:
+      requests: {cpu: 10m, memory: 40Mi}
+  preview: {}
+  remote: {}
+  stable: {}
+  # Istio 1.22 chose this platform by profile.
+  openshift:
+    platform: openshift
+  ambient:
+    ambient: {enabled: true}
+  openshift-ambient:
+    platform: openshift
+    ambient: {enabled: true}
+platform:
+  gke:
+    cniBinDir: /home/kubernetes/bin
+    # Outside kube-system, GKE admits system-node-critical pods only under a quota.
+    resourceQuotas: {enabled: true}
+  k3s:
+    cniBinDir: /var/lib/rancher/k3s/data/cni
+    cniConfDir: /var/lib/rancher/k3s/agent/etc/cni/net.d
+  k3d:
+    cniBinDir: /bin
+    cniConfDir: /var/lib/rancher/k3s/agent/etc/cni/net.d
+  microk8s:
+    cniBinDir: /var/snap/microk8s/current/opt/cni/bin
+    cniConfDir: /var/snap/microk8s/current/args/cni-network
+  # It differs only in where namespaces are mounted, and the agent finds them through /proc.
+  minikube: {}
+  openshift:
+    cniBinDir: /var/lib/cni/bin
+    cniConfDir: /etc/cni/multus/net.d
+    cniConfFileName: istio-cni.conf
+    chained: false
+    provider: multus
+    seLinuxOptions: {type: spc_t}

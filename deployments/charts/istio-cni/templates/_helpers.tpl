@@ -1,0 +1,80 @@
+{{/* A scalar as text. toString would write a million as 1e+06. */}}
+{{- define "cni.text" -}}
+  {{- if kindIs "string" . }}{{ . }}{{ else }}{{ toJson . }}{{ end -}}
+{{- end -}}
+
+{{/* A list of maps as one map of strings, in YAML. The last to have a key wins. */}}
+{{- define "cni.strings" -}}
+  {{- $all := dict -}}
+  {{- range . -}}
+    {{- range $key, $value := . }}{{ $_ := set $all $key (include "cni.text" $value) }}{{ end -}}
+  {{- end -}}
+  {{- toYaml $all -}}
+{{- end -}}
+
+{{/* An object's labels. Takes the root, the values, and then maps of further labels. */}}
+{{- define "cni.labels" -}}
+  {{- $root := index . 0 -}}
+  {{- $v := index . 1 -}}
+  {{- $common := dict
+        "release" $root.Release.Name
+        "istio.io/rev" ($v.revision | default "default")
+        "install.operator.istio.io/owning-resource" ($v.ownerName | default "unknown")
+        "operator.istio.io/component" "Cni"
+        "app.kubernetes.io/name" "istio-cni"
+        "app.kubernetes.io/instance" $root.Release.Name
+        "app.kubernetes.io/managed-by" $root.Release.Service
+        "app.kubernetes.io/part-of" "istio"
+        "app.kubernetes.io/version" ($root.Chart.AppVersion | replace "+" "_")
+        "helm.sh/chart" (printf "%s-%s" $root.Chart.Name $root.Chart.Version | replace "+" "_") -}}
+  {{- include "cni.strings" (prepend (slice . 2) $common) -}}
+{{- end -}}
+
+{{/* The agent's image. Takes the root and the values. */}}
+{{- define "cni.image" -}}
+  {{- $root := index . 0 -}}
+  {{- $v := index . 1 -}}
+  {{- $defaults := $root.Files.Get "files/defaults.yaml" | fromYaml -}}
+  {{- $image := trim $v.image | default $defaults.image -}}
+  {{- if contains "/" $image -}}
+    {{- $image -}}
+  {{- else -}}
+    {{- trim $v.hub | trimSuffix "/" | default $defaults.hub }}/{{ $image }}:{{ include "cni.text" $v.tag | trim | default $root.Chart.AppVersion -}}
+  {{- end -}}
+{{- end -}}
+
+{{/* The agent's settings, as the ConfigMap holds them. */}}
+{{- define "cni.settings" -}}
+  {{- $excluded := list -}}
+  {{- range .excludeNamespaces }}{{ $excluded = append $excluded (include "cni.text" . | trim) }}{{ end -}}
+  {{- $settings := dict
+        "CHAINED_CNI_PLUGIN" .chained
+        "CNI_NET_DIR" .cniConfDir
+        "CNI_BIN_DIR" .cniBinDir
+        "EXCLUDE_NAMESPACES" (compact $excluded | join ",")
+        "CAPTURE_BACKEND" .backend
+        "POD_LOOKUP_TIMEOUT" .podLookupTimeout
+        "NATIVE_NFTABLES" (or .global.nativeNftables (eq .backend "nftables"))
+        "REPAIR_ENABLED" .repair.enabled
+        "REPAIR_REPAIR_PODS" .repair.repairPods
+        "REPAIR_RUNNING_PODS" .repair.runningPods
+        "REPAIR_INTERVAL" .repair.interval
+        "REPAIR_DELETE_PODS" .repair.deletePods
+        "REPAIR_LABEL_PODS" .repair.labelPods
+        "REPAIR_INIT_CONTAINER_NAME" .repair.initContainerName
+        "REPAIR_BROKEN_POD_LABEL_KEY" .repair.brokenPodLabelKey
+        "REPAIR_BROKEN_POD_LABEL_VALUE" .repair.brokenPodLabelValue -}}
+  {{- with .cniConfFileName }}{{ $_ := set $settings "CNI_CONF_NAME" . }}{{ end -}}
+  {{- include "cni.strings" (list $settings .env) -}}
+{{- end -}}
+
+{{/* The agent's resources: the chart's own, or else the global ones. */}}
+{{- define "cni.resources" -}}
+  {{- $chosen := dict -}}
+  {{- range list .resources .global.defaultResources -}}
+    {{- if not $chosen -}}
+      {{- range $key, $value := . }}{{ if $value }}{{ $_ := set $chosen $key $value }}{{ end }}{{ end -}}
+    {{- end -}}
+  {{- end -}}
+  {{- toYaml $chosen -}}
+{{- end -}}

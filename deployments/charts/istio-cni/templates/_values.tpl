@@ -1,0 +1,82 @@
+{{/*
+Merges .from into .into. Maps merge and all else replaces. A null leaves the value as it was, except
+within the keys that go to Kubernetes as they are, where it removes it.
+*/}}
+{{- define "cni.merge" -}}
+  {{- range $key, $value := .from -}}
+    {{- $verbatim := or $.verbatim (has $key (list "resources" "defaultResources" "tolerations" "updateStrategy" "seLinuxOptions")) -}}
+    {{- if kindIs "invalid" $value -}}
+      {{- if $verbatim }}{{ $_ := unset $.into $key }}{{ end -}}
+    {{- else if kindIs "map" $value -}}
+      {{- if not (kindIs "map" (get $.into $key)) }}{{ $_ := set $.into $key dict }}{{ end -}}
+      {{- include "cni.merge" (dict "into" (get $.into $key) "from" $value "verbatim" $verbatim) -}}
+    {{- else -}}
+      {{- $_ := set $.into $key $value -}}
+    {{- end -}}
+  {{- end -}}
+{{- end -}}
+
+{{/* Merges the preset .name of .kind (profile or platform) into .into. */}}
+{{- define "cni.preset" -}}
+  {{- $known := get (.root.Files.Get "files/presets.yaml" | fromYaml) .kind -}}
+  {{- if .name -}}
+    {{- if not (hasKey $known .name) -}}
+      {{- fail (printf "%s: %q is unknown; choose one of %s" .kind .name (keys $known | sortAlpha | join ", ")) -}}
+    {{- end -}}
+    {{- include "cni.merge" (dict "into" .into "from" (get $known .name)) -}}
+  {{- end -}}
+{{- end -}}
+
+{{/* The values that every template reads, as JSON: defaults < profile < platform < explicit < explicit under cni. */}}
+{{- define "cni.values" -}}
+  {{- $layers := list (omit .Values "cni") (.Values.cni | default dict) -}}
+  {{- $explicit := dict "global" dict -}}
+  {{- range $layers }}{{ include "cni.merge" (dict "into" $explicit "from" .) }}{{ end -}}
+
+  {{- $v := .Files.Get "files/defaults.yaml" | fromYaml -}}
+  {{- include "cni.preset" (dict "root" . "into" $v "kind" "profile" "name" (or $explicit.profile $explicit.global.profile)) -}}
+  {{- $platform := or $explicit.platform $explicit.global.platform $v.platform -}}
+  {{- include "cni.preset" (dict "root" . "into" $v "kind" "platform" "name" $platform) -}}
+  {{- if hasKey $explicit "rollingMaxUnavailable" -}}
+    {{- $_ := set $v.updateStrategy.rollingUpdate "maxUnavailable" $explicit.rollingMaxUnavailable -}}
+  {{- end -}}
+  {{- range $layers }}{{ include "cni.merge" (dict "into" $v "from" .) }}{{ end -}}
+  {{- $_ := set $v "platform" $platform -}}
+
+  {{- if not $v.cniBinDir -}}
+    {{- $gke := or (eq $platform "gke") (contains "-gke" .Capabilities.KubeVersion.GitVersion) -}}
+    {{- $_ := set $v "cniBinDir" (ternary "/home/kubernetes/bin" "/opt/cni/bin" $gke) -}}
+  {{- end -}}
+  {{- $mode := "" -}}
+  {{- if $v.repair.enabled -}}
+    {{- if $v.repair.repairPods }}{{ $mode = "repair" -}}
+    {{- else if $v.repair.deletePods }}{{ $mode = "delete" -}}
+    {{- else if $v.repair.labelPods }}{{ $mode = "label" -}}
+    {{- end -}}
+  {{- end -}}
+  {{- $_ := set $v "repairMode" $mode -}}
+  {{- include "cni.check" $v -}}
+  {{- toJson $v -}}
+{{- end -}}
+
+{{/* Refuses what the schema cannot explain. */}}
+{{- define "cni.check" -}}
+  {{- if .ambient.enabled -}}
+    {{- fail "ambient.enabled: this chart captures traffic for sidecars only; turn ambient mode off (an ambient profile turns it on), or keep Istio's chart on this cluster" -}}
+  {{- end -}}
+  {{- if .defaults -}}
+    {{- fail "defaults: these values would be ignored; write them without the \"defaults.\" prefix. If they come from --reuse-values, use --reset-then-reuse-values" -}}
+  {{- end -}}
+  {{- if and .global.nativeNftables (eq .backend "iptables") -}}
+    {{- fail "backend: iptables contradicts global.nativeNftables=true; unset one of them" -}}
+  {{- end -}}
+  {{- if and .repair.runningPods (ne .repairMode "repair") -}}
+    {{- fail "repair.runningPods: only repair in place can reach running pods; set repair.enabled and repair.repairPods too, or unset it" -}}
+  {{- end -}}
+  {{- with .compatibilityVersion -}}
+    {{- /* Unquoted, 1.20 and 1.30 arrive as 1.2 and 1.3. */ -}}
+    {{- if not (regexMatch "^1\\.(2[0-9]?|3[01]?)$" (toString .)) -}}
+      {{- fail (printf "compatibilityVersion: %v is unknown; 1.20 to 1.31 are accepted, and none changes this chart" .) -}}
+    {{- end -}}
+  {{- end -}}
+{{- end -}}

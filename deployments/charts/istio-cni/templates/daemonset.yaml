@@ -1,0 +1,127 @@
+{{- $v := include "cni.values" . | fromJson }}
+{{- if ne $v.global.resourceScope "cluster" }}
+{{- $selector := dict "k8s-app" "istio-cni-node" }}
+{{- $entersPods := eq $v.repairMode "repair" }}
+{{- $annotations := dict
+      "sidecar.istio.io/inject" "false"
+      "prometheus.io/scrape" "true"
+      "prometheus.io/port" "15014"
+      "prometheus.io/path" "/metrics" }}
+{{- if and $entersPods $v.useAppArmorAnnotation }}
+  {{- $_ := set $annotations "container.apparmor.security.beta.kubernetes.io/install-cni" "unconfined" }}
+{{- end }}
+{{- $rollOnChange := dict "checksum/config" (include "cni.settings" $v | sha256sum) }}
+{{- $level := $v.logging.level | default $v.global.logging.level | default "info" }}
+{{- with $v.logLevel }}{{ $level = printf "%s,cni-plugin:%s" $level . }}{{ end }}
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: istio-cni-node
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- include "cni.labels" (list . $v $v.daemonSetLabels $selector) | nindent 4 }}
+spec:
+  selector:
+    matchLabels: {{- toYaml $selector | nindent 6 }}
+  {{- with $v.updateStrategy }}
+  updateStrategy: {{- ternary (pick . "type") . (eq (.type | default "") "OnDelete") | toYaml | nindent 4 }}
+  {{- end }}
+  template:
+    metadata:
+      labels: {{- include "cni.labels" (list . $v (dict "sidecar.istio.io/inject" "false" "istio.io/dataplane-mode" "none") $v.podLabels $selector) | nindent 8 }}
+      annotations: {{- include "cni.strings" (list $annotations $v.podAnnotations $rollOnChange) | nindent 8 }}
+    spec:
+      serviceAccountName: istio-cni
+      priorityClassName: system-node-critical
+      terminationGracePeriodSeconds: {{ int $v.terminationGracePeriodSeconds }}
+      nodeSelector: {{- include "cni.strings" (list (dict "kubernetes.io/os" "linux") $v.nodeSelector) | nindent 8 }}
+      {{- with $v.affinity }}
+      affinity: {{- toYaml . | nindent 8 }}
+      {{- end }}
+      {{- with $v.tolerations }}
+      tolerations: {{- toYaml . | nindent 8 }}
+      {{- end }}
+      containers:
+        - name: install-cni
+          image: {{ include "cni.image" (list . $v) | toJson }}
+          {{- with $v.pullPolicy | default $v.global.imagePullPolicy }}
+          imagePullPolicy: {{ toJson . }}
+          {{- end }}
+          command: [install-cni]
+          args:
+            - {{ printf "--log_output_level=%s" $level | toJson }}
+            {{- if $v.global.logAsJson }}
+            - --log_as_json
+            {{- end }}
+          ports:
+            - {name: metrics, containerPort: 15014, protocol: TCP}
+          readinessProbe:
+            httpGet: {path: /readyz, port: 8000}
+            periodSeconds: 2
+            timeoutSeconds: 2
+          envFrom:
+            - configMapRef: {name: istio-cni-config}
+          env:
+            {{- range $name, $field := dict "NODE_NAME" "spec.nodeName" "REPAIR_NODE_NAME" "spec.nodeName" "POD_NAME" "metadata.name" "POD_NAMESPACE" "metadata.namespace" }}
+            {{- if not (hasKey $v.env $name) }}
+            - name: {{ $name }}
+              valueFrom:
+                fieldRef: {apiVersion: v1, fieldPath: {{ $field }}}
+            {{- end }}
+            {{- end }}
+            {{- if not (hasKey $v.env "GOMEMLIMIT") }}
+            - name: GOMEMLIMIT
+              valueFrom:
+                resourceFieldRef: {resource: limits.memory, divisor: "1"}
+            {{- end }}
+            {{- range $name, $value := $v.env }}
+            - name: {{ toJson $name }}
+              value: {{ include "cni.text" $value | toJson }}
+            {{- end }}
+          resources: {{- include "cni.resources" $v | nindent 12 }}
+          securityContext:
+            runAsUser: 0
+            runAsGroup: 0
+            runAsNonRoot: false
+            privileged: {{ $v.privileged }}
+            readOnlyRootFilesystem: true
+            capabilities:
+              drop: [ALL]
+              add:
+                {{- /* To replace the primary's file, whoever owns it, and keep its owner and mode. */}}
+                - CHOWN
+                - DAC_OVERRIDE
+                {{- if $entersPods }}
+                {{- /* To open a pod's namespace, to enter it, and to read and write its rules. */}}
+                - SYS_PTRACE
+                - SYS_ADMIN
+                - NET_ADMIN
+                - NET_RAW
+                {{- end }}
+            {{- if and $entersPods (not $v.useAppArmorAnnotation) }}
+            appArmorProfile: {type: Unconfined}
+            {{- end }}
+            {{- with $v.seccompProfile }}
+            seccompProfile: {{- toYaml . | nindent 14 }}
+            {{- end }}
+            {{- with $v.seLinuxOptions }}
+            seLinuxOptions: {{- merge . (dict "type" "spc_t") | toYaml | nindent 14 }}
+            {{- end }}
+          volumeMounts:
+            - {name: cni-bin-dir, mountPath: /host/opt/cni/bin}
+            - {name: cni-net-dir, mountPath: /host/etc/cni/net.d}
+            - {name: cni-socket-dir, mountPath: /var/run/istio-cni}
+            {{- if $entersPods }}
+            - {name: cni-host-procfs, mountPath: /host/proc, readOnly: true}
+            {{- end }}
+      volumes:
+        - name: cni-bin-dir
+          hostPath: {path: {{ toJson $v.cniBinDir }}}
+        - name: cni-net-dir
+          hostPath: {path: {{ toJson $v.cniConfDir }}}
+        - name: cni-socket-dir
+          hostPath: {path: /var/run/istio-cni, type: DirectoryOrCreate}
+        {{- if $entersPods }}
+        - name: cni-host-procfs
+          hostPath: {path: /proc, type: Directory}
+        {{- end }}
+{{- end }}

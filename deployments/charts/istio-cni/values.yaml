@@ -1,0 +1,104 @@
+## These are the defaults. They are comments because Helm cannot tell a default in this file from a
+## value that you set, and yours must beat the presets: defaults < profile < platform < your values.
+## The chart reads them from files/defaults.yaml. Any key may also be written under `cni:`, which wins.
+
+## The image is HUB/IMAGE:TAG, or `image` alone if that has a slash. No image is published: the default
+## hub names the one that `make image` builds, and works only on nodes that have it loaded.
+## global.hub and global.tag name Istio's images, and are not used.
+# hub: localhost/mesh-capture
+# image: install-cni
+## Empty: the chart's version.
+# tag: ""
+## Empty: global.imagePullPolicy.
+# pullPolicy: ""
+
+## default, demo, preview, remote, stable or openshift.
+# profile: ""
+## gke, k3s, k3d, microk8s, minikube or openshift.
+# platform: ""
+
+## The node's CNI directories. Empty cniBinDir: /home/kubernetes/bin on GKE, else /opt/cni/bin.
+# cniBinDir: ""
+# cniConfDir: /etc/cni/net.d
+## The file to join or, when not chained, to write. Empty: the one that the runtime uses.
+# cniConfFileName: ""
+## With Multus, set chained to false and provider to multus.
+# chained: true
+# provider: default
+
+## Pods in these namespaces are never captured.
+# excludeNamespaces: [kube-system]
+## auto, iptables or nftables.
+# backend: auto
+## How long the plugin keeps asking about a pod before the kubelet has to retry.
+# podLookupTimeout: 10s
+
+## For mesh pods that started without the plugin. The first mode that is on is used.
+# repair:
+#   enabled: true
+##  Add the rules in place.
+#   repairPods: true
+##  Also to pods that already run, which resets their connections.
+#   runningPods: false
+##  How often every mesh pod is checked again.
+#   interval: 30s
+#   deletePods: false
+#   labelPods: false
+#   initContainerName: istio-validation
+#   brokenPodLabelKey: cni.istio.io/uninitialized
+#   brokenPodLabelValue: "true"
+
+## A level, or a list such as info,cni-plugin:debug. Empty: global.logging.level.
+# logging:
+#   level: ""
+## Variables for the agent. They beat those that the chart sets.
+# env: {}
+
+## The agent's pods.
+# resources:
+#   requests: {cpu: 100m, memory: 100Mi}
+# resourceQuotas:
+#   enabled: false
+#   pods: 5000
+# nodeSelector: {}
+# affinity: {}
+# tolerations:
+#   - {effect: NoSchedule, operator: Exists}
+#   - {key: CriticalAddonsOnly, operator: Exists}
+#   - {effect: NoExecute, operator: Exists}
+# updateStrategy:
+#   type: RollingUpdate
+#   rollingUpdate: {maxUnavailable: 1}
+# terminationGracePeriodSeconds: 30
+# podAnnotations: {}
+# podLabels: {}
+# daemonSetLabels: {}
+# seccompProfile: {}
+# seLinuxOptions: {}
+## false uses the container's appArmorProfile field, which needs Kubernetes 1.30.
+# useAppArmorAnnotation: true
+# privileged: false
+
+## Labels on every object.
+# revision: ""
+# ownerName: ""
+
+## Ambient mode is not supported. Its settings are accepted while it is off.
+# ambient:
+#   enabled: false
+
+# global:
+#   imagePullPolicy: ""
+#   imagePullSecrets: []
+#   logging:
+#     level: info
+#   logAsJson: false
+##  The same as backend: nftables.
+#   nativeNftables: false
+##  Used when resources is empty.
+#   defaultResources:
+#     requests: {cpu: 100m, memory: 100Mi}
+#   networkPolicy:
+#     enabled: false
+##  all; cluster renders only the RBAC, and namespace all the rest.
+#   resourceScope: all
