@@ -1,0 +1,102 @@
+package install
+
+import (
+	"bytes"
+	"encoding/base64"
+	"fmt"
+	"os"
+
+	"go.yaml.in/yaml/v3"
+
+	"github.com/mesh-capture/istio-cni/internal/kubeclient"
+)
+
+// kubeconfig has the names that Istio's has.
+const kubeconfig = `# Written by install-cni for the istio-cni plugin. Edits are undone.
+apiVersion: v1
+kind: Config
+clusters:
+- name: local
+  cluster:
+    server: %q
+    %s
+users:
+- name: istio-cni
+  user:
+    token: %q
+contexts:
+- name: istio-cni-context
+  context:
+    cluster: local
+    user: istio-cni
+current-context: istio-cni-context
+`
+
+// Credential is the agent's own, which the plugin's is a copy of.
+func (c Config) Credential() (kubeclient.Credential, error) {
+	read := func(path string) ([]byte, error) {
+		data, err := os.ReadFile(path)
+		if err == nil && len(bytes.TrimSpace(data)) == 0 {
+			err = fmt.Errorf("%s is empty", path)
+		}
+		if err != nil {
+			return nil, fmt.Errorf("read the service account: %w; give the pod automountServiceAccountToken: true", err)
+		}
+		return data, nil
+	}
+	token, err := read(c.TokenFile)
+	credential := kubeclient.Credential{Server: c.Server, Token: string(bytes.TrimSpace(token)), Insecure: c.SkipTLSVerify}
+	if err == nil && !c.SkipTLSVerify {
+		credential.CA, err = read(c.CAFile)
+	}
+	return credential, err
+}
+
+// PluginCredential is what the kubeconfig on the node holds now.
+func (c Config) PluginCredential() (kubeclient.Credential, error) {
+	var file struct {
+		Clusters []struct {
+			Cluster struct {
+				Server   string
+				CA       string `yaml:"certificate-authority-data"`
+				Insecure bool   `yaml:"insecure-skip-tls-verify"`
+			}
+		}
+		Users []struct{ User struct{ Token string } }
+	}
+	data, err := os.ReadFile(c.KubeconfigPath())
+	if err != nil {
+		return kubeclient.Credential{}, err
+	}
+	// The parser's message could quote the token.
+	if yaml.Unmarshal(data, &file) != nil || len(file.Clusters) == 0 || len(file.Users) == 0 {
+		return kubeclient.Credential{}, fmt.Errorf("%s is not a kubeconfig with a cluster and a user", c.KubeconfigPath())
+	}
+	cluster := file.Clusters[0].Cluster
+	ca, err := base64.StdEncoding.DecodeString(cluster.CA)
+	if err != nil {
+		return kubeclient.Credential{}, fmt.Errorf("the CA in %s: %w", c.KubeconfigPath(), err)
+	}
+	return kubeclient.Credential{Server: cluster.Server, Token: file.Users[0].User.Token, CA: ca, Insecure: cluster.Insecure}, nil
+}
+
+func (in *Installer) syncKubeconfig() error {
+	c := in.config
+	credential, err := c.Credential()
+	if err != nil {
+		return err
+	}
+	trust := "certificate-authority-data: " + base64.StdEncoding.EncodeToString(credential.CA)
+	if credential.Insecure {
+		trust = "insecure-skip-tls-verify: true"
+	}
+	content := fmt.Appendf(nil, kubeconfig, credential.Server, trust, credential.Token)
+	if holds(c.KubeconfigPath(), content, c.KubeconfigMode) {
+		return nil
+	}
+	if err := replace(c.KubeconfigPath(), bytes.NewReader(content), c.KubeconfigMode); err != nil {
+		return err
+	}
+	in.wrote("wrote", c.KubeconfigPath())
+	return nil
+}
