@@ -1,0 +1,76 @@
+// Package agent is the install-cni program: its settings and commands, and the wiring of the installer,
+// the pod cache, repair, the socket and the health and metrics endpoints into one process.
+package agent
+
+import (
+	"fmt"
+
+	"github.com/spf13/cobra"
+
+	"github.com/mesh-capture/istio-cni/internal/install"
+	"github.com/mesh-capture/istio-cni/internal/version"
+)
+
+// Command returns install-cni with its subcommands.
+func Command(env Environment) *cobra.Command {
+	var s settings
+	root := &cobra.Command{
+		Use:   "install-cni",
+		Short: "Keep the istio-cni plugin installed on this node, and its mesh pods captured",
+		Long: "Keep the istio-cni plugin installed on this node, and its mesh pods captured.\n\n" +
+			"Each flag without an underscore is also a variable: upper case, with _ for -.",
+		Args:          cobra.NoArgs,
+		SilenceUsage:  true,
+		SilenceErrors: true,
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			if err := s.resolve(cmd.Flags(), env); err != nil {
+				return err
+			}
+			if err := s.checkForAgent(); err != nil {
+				return err
+			}
+			loggers, err := s.log.Open(cmd.OutOrStdout(), cmd.ErrOrStderr())
+			if err != nil {
+				return err
+			}
+			return run(cmd.Context(), s, loggers)
+		},
+	}
+	s.addFlags(root.PersistentFlags())
+	root.AddCommand(uninstallCommand(&s, env), &cobra.Command{
+		Use:   "version",
+		Short: "Print the version",
+		Args:  cobra.NoArgs,
+		Run:   func(cmd *cobra.Command, _ []string) { fmt.Fprintln(cmd.OutOrStdout(), version.String()) },
+	})
+	return root
+}
+
+func uninstallCommand(s *settings, env Environment) *cobra.Command {
+	var purge bool
+	cmd := &cobra.Command{
+		Use:   "uninstall",
+		Short: "Take the plugin's entry and credential off this node",
+		Long: "Take the plugin's entry and credential off this node, leaving the primary CNI's files as they were.\n" +
+			"It needs no API server. An agent that is running installs nothing more until it is restarted.",
+		Args: cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			if err := s.resolve(cmd.Root().PersistentFlags(), env); err != nil {
+				return err
+			}
+			lock, err := install.Evict(cmd.Context(), s.install)
+			if err != nil {
+				return err
+			}
+			defer lock.Close()
+			out := cmd.OutOrStdout()
+			if err := install.Uninstall(s.install, purge, func(what string) { fmt.Fprintln(out, what) }); err != nil {
+				return err
+			}
+			fmt.Fprintln(out, "istio-cni is not in this node's CNI configuration")
+			return nil
+		},
+	}
+	cmd.Flags().BoolVar(&purge, "purge", false, "also remove the plugin's binary and log; runtimes need the binary to delete the pods that it added, so drain the node first")
+	return cmd
+}

@@ -1,0 +1,63 @@
+package agent
+
+import (
+	"github.com/prometheus/client_golang/prometheus"
+	"github.com/prometheus/client_golang/prometheus/collectors"
+	"github.com/prometheus/client_golang/prometheus/promauto"
+
+	"github.com/mesh-capture/istio-cni/internal/agentapi"
+	"github.com/mesh-capture/istio-cni/internal/install"
+)
+
+const installSuccess = "SUCCESS"
+
+var installFailures = map[install.Stage]string{
+	install.StageBinaries:   "COPY_BINARIES_FAILURE",
+	install.StageKubeconfig: "CREATE_KUBECONFIG_FAILURE",
+	install.StageEntry:      "CREATE_CNI_CONFIG_FAILURE",
+}
+
+type metrics struct {
+	registry       *prometheus.Registry
+	ready          prometheus.Gauge
+	installs, adds *prometheus.CounterVec
+	addSeconds     *prometheus.HistogramVec
+}
+
+func newMetrics() *metrics {
+	registry := prometheus.NewRegistry()
+	registry.MustRegister(collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
+	with := promauto.With(registry)
+	m := &metrics{
+		registry: registry,
+		ready: with.NewGauge(prometheus.GaugeOpts{
+			Name: "istio_cni_install_ready", Help: "Whether the plugin is installed on the node as wanted.",
+		}),
+		installs: with.NewCounterVec(prometheus.CounterOpts{
+			Name: "istio_cni_installs_total", Help: "Installations and mendings of the plugin, by result.",
+		}, []string{"result"}),
+		adds: with.NewCounterVec(prometheus.CounterOpts{
+			Name: "istio_cni_plugin_adds_total", Help: "ADD calls that the plugin reported, by result and by the lookup step that answered.",
+		}, []string{"result", "step"}),
+		addSeconds: with.NewHistogramVec(prometheus.HistogramOpts{
+			Name: "istio_cni_plugin_add_duration_seconds", Help: "How long those calls took.",
+			Buckets: []float64{.001, .0025, .005, .01, .025, .05, .1, .25, 1, 2.5, 10},
+		}, []string{"result", "step"}),
+	}
+	// A series that starts at 0 lets an alert see its first increase.
+	m.installs.WithLabelValues(installSuccess)
+	for _, result := range installFailures {
+		m.installs.WithLabelValues(result)
+	}
+	for _, result := range []agentapi.Result{agentapi.Captured, agentapi.Skipped, agentapi.Failed} {
+		for _, step := range []agentapi.Step{agentapi.StepArgs, agentapi.StepAnnotations, agentapi.StepAgent, agentapi.StepAPIServer} {
+			m.adds.WithLabelValues(string(result), string(step))
+		}
+	}
+	return m
+}
+
+func (m *metrics) countAdd(r agentapi.Report) {
+	m.adds.WithLabelValues(string(r.Result), string(r.Step)).Inc()
+	m.addSeconds.WithLabelValues(string(r.Result), string(r.Step)).Observe(r.Duration.Seconds())
+}
