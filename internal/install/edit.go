@@ -88,17 +88,16 @@ func swapIn(temp, path string, expected version) error {
 		case err != nil:
 			return writeError(path, err)
 		}
+		settle(temp)
 		displaced, err := readVersion(temp)
-		// What is already known to be newer goes back at once; only what would be deleted has to settle.
-		if err == nil && displaced == expected {
-			settle(temp)
-			displaced, err = readVersion(temp)
-		}
 		if err != nil {
 			return err
 		}
 		if displaced == expected {
 			return outcome
+		}
+		if now, err := readVersion(path); err != nil || now != placed {
+			return errOvertaken // the owner has written once more, so what we displaced is out of date too
 		}
 		expected, placed = placed, displaced
 	}
