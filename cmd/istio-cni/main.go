@@ -1,0 +1,22 @@
+// Command istio-cni is the chained CNI plugin that sends a mesh pod's traffic to its sidecar.
+package main
+
+import (
+	"fmt"
+	"os"
+
+	"github.com/containernetworking/cni/pkg/skel"
+
+	"github.com/mesh-capture/istio-cni/internal/version"
+	"github.com/mesh-capture/istio-cni/pkg/plugin"
+)
+
+func main() {
+	if len(os.Args) == 2 && (os.Args[1] == "version" || os.Args[1] == "--version") {
+		fmt.Fprintln(os.Stdout, "istio-cni", version.String())
+		return
+	}
+	// skel's own test of CNI_NETNS comes after the verb and can fail a DEL. ADD makes it beforehand.
+	_ = os.Setenv("CNI_NETNS_OVERRIDE", "1")
+	skel.PluginMainFuncs(plugin.Funcs(os.Stdout), plugin.Versions(), "CNI plugin istio-cni "+version.String())
+}

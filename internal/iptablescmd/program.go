@@ -1,0 +1,192 @@
+package iptablescmd
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"os"
+	"strings"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/mesh-capture/istio-cni/internal/logging"
+	"github.com/mesh-capture/istio-cni/internal/podnet"
+	"github.com/mesh-capture/istio-cni/internal/validate"
+	"github.com/mesh-capture/istio-cni/pkg/capture"
+	"github.com/mesh-capture/istio-cni/pkg/iptables"
+	"github.com/mesh-capture/istio-cni/pkg/nftables"
+)
+
+// rulesTimeout bounds the wait for the pod's lock and for iptables.
+const rulesTimeout = 2 * time.Minute
+
+// program is the command with no subcommand: istio-init, istio-validation, or the same by hand.
+type program struct {
+	world    World
+	settings *settingFlags
+	logging  logging.Options
+	log      *slog.Logger
+
+	dryRun, skipRules, validate       bool
+	reconcile, force, cleanup, native bool
+	flavor, netns                     string
+	probePort                         uint16
+	probeTimeout                      time.Duration
+}
+
+func programCommand(world World) *cobra.Command {
+	p := &program{world: world}
+	cmd := &cobra.Command{
+		Use:   "istio-iptables",
+		Short: "Send a pod's traffic to its sidecar",
+		Long: "Writes the rules that send a network namespace's traffic to its sidecar proxy.\n\n" +
+			"Each long flag but --envoy-port and the log flags also has a variable: upper case, with _ for -.",
+		Example: "  istio-iptables -i '*' -b '*' -d 15020,15021,15090 --dry-run\n  istio-iptables --cleanup-only",
+		RunE:    func(cmd *cobra.Command, _ []string) error { return p.run(cmd.Context()) },
+	}
+	flags := cmd.Flags()
+	flags.SortFlags = false
+	p.settings = addSettingFlags(flags)
+	flags.BoolVarP(&p.dryRun, "dry-run", "n", false, "print the rules and change nothing")
+	flags.BoolVar(&p.skipRules, "skip-rule-apply", false, "write no rules")
+	flags.BoolVar(&p.validate, "run-validation", false, "prove that traffic is captured, as the proxy's user; exit 126 if not")
+	flags.Uint16Var(&p.probePort, "iptables-probe-port", 15002, "the port that validation dials")
+	flags.DurationVar(&p.probeTimeout, "probe-timeout", 5*time.Second, "how long validation keeps trying")
+	flags.BoolVar(&p.reconcile, "reconcile", false, "replace rules that differ")
+	flags.BoolVar(&p.force, "force-apply", false, "write the rules whatever is there")
+	flags.BoolVar(&p.cleanup, "cleanup-only", false, "remove the rules and routes; needs no other flag")
+	flags.BoolVar(&p.native, "native-nftables", false, "use nftables, which needs no program")
+	flags.StringVar(&p.flavor, "force-iptables-binary", "", "use this flavour of iptables: legacy or nft")
+	flags.StringVar(&p.netns, "network-namespace", "", "the path of the network namespace to enter (default: this one)")
+	flags.Bool("cni-mode", false, "accepted for compatibility; --network-namespace is enough")
+	p.logging.AddFlags(flags, "stderr")
+	return cmd
+}
+
+func (p *program) run(ctx context.Context) error {
+	loggers, logErr := p.logging.Open(p.world.Stdout, p.world.Stderr)
+	envErr := p.settings.readEnvironment(p.world.LookupEnv)
+	config, configErr := p.settings.config(p.world)
+	backend, backendErr := p.backend()
+	if err := errors.Join(logErr, envErr, configErr, backendErr, p.checkProbeFlags()); err != nil {
+		return err
+	}
+	p.log = loggers.Scope("default")
+	if p.settings.redirectDNS && config.DNSServers.None() {
+		p.log.Warn("DNS is not captured, because " + p.world.ResolvConf + " names no server; add --capture-all-dns")
+	}
+
+	netns, err := podnet.Open(strings.TrimSpace(p.netns))
+	if err != nil {
+		return fmt.Errorf("--network-namespace: %w", err)
+	}
+	defer netns.Close()
+	if !p.skipRules {
+		if err := p.rules(ctx, netns, config, backend); err != nil {
+			return err
+		}
+	}
+	if p.validate && !p.dryRun && !p.cleanup {
+		return p.prove(ctx, netns, config)
+	}
+	return nil
+}
+
+func (p *program) backend() (podnet.Backend, error) {
+	forced, ok := map[string]podnet.Backend{"": podnet.Auto, "nft": podnet.IptablesNFT, "legacy": podnet.IptablesLegacy}[strings.ToLower(strings.TrimSpace(p.flavor))]
+	if !ok {
+		return "", fmt.Errorf("--force-iptables-binary: %q is not a flavour of iptables; write legacy or nft", p.flavor)
+	}
+	if p.native {
+		return podnet.Nftables, nil
+	}
+	return forced, nil
+}
+
+func (p *program) checkProbeFlags() error {
+	switch {
+	case p.probePort == 0:
+		return errors.New("--iptables-probe-port: 0 is not a port; write it like 15002")
+	case p.probeTimeout <= 0:
+		return fmt.Errorf("--probe-timeout: %v leaves no time; write it like 5s", p.probeTimeout)
+	}
+	return nil
+}
+
+func (p *program) rules(ctx context.Context, netns *podnet.Namespace, config capture.Config, backend podnet.Backend) error {
+	ctx, cancel := context.WithTimeout(ctx, rulesTimeout)
+	defer cancel()
+	switch {
+	case p.dryRun && p.cleanup:
+		p.log.Info("dry run: the capture rules and routes would be removed")
+		return nil
+	case p.dryRun:
+		return p.print(netns, config)
+	case p.cleanup:
+		changed, err := netns.Remove(ctx, config)
+		if err == nil {
+			p.log.Info("no capture rules or routes are left", "changed", changed)
+		}
+		return err
+	}
+
+	options := podnet.Options{Backend: backend}
+	if p.reconcile || p.force {
+		options.Existing = podnet.Replace
+	}
+	result, err := netns.Apply(ctx, config, options)
+	var mismatch *capture.Mismatch
+	switch {
+	case errors.As(err, &mismatch):
+		return fmt.Errorf("%w; nothing was changed: add --reconcile to replace them", err)
+	case err != nil:
+		return err
+	case result.Backend == podnet.IstioNftables:
+		p.log.Warn("Istio's own nftables rules capture this pod, and cannot be compared with these flags; add --reconcile to replace them")
+	default:
+		p.log.Info("the capture rules are in place", "backend", result.Backend, "changed", result.Changed)
+	}
+	return nil
+}
+
+func (p *program) print(netns *podnet.Namespace, config capture.Config) error {
+	addrs, err := netns.Addrs()
+	if err != nil {
+		return err
+	}
+	if config.NeedsRoutes() {
+		p.log.Info("dry run: these rules also need routes", "rule", fmt.Sprintf("fwmark %d lookup %d", config.TProxyMark, config.TProxyTable),
+			"route", fmt.Sprintf("local default dev lo table %d", config.TProxyTable))
+	}
+	_, err = p.world.Stdout.Write(rulesText(capture.Rules(config, config.Families(addrs)...), p.native))
+	return err
+}
+
+func rulesText(rules capture.Ruleset, native bool) []byte {
+	if native {
+		return nftables.Text(rules)
+	}
+	return iptables.Save(rules)
+}
+
+func (p *program) prove(ctx context.Context, netns *podnet.Namespace, config capture.Config) error {
+	addrs, err := netns.Addrs()
+	if err != nil {
+		return err
+	}
+	ctx, cancel := context.WithTimeout(ctx, p.probeTimeout)
+	defer cancel()
+	err = netns.Do(func() error { return validate.Probe(ctx, config, validate.Family(addrs), p.probePort) })
+	if err == nil {
+		p.log.Info("validation passed: the pod's traffic is captured")
+		return nil
+	}
+	remedy := "the istio-cni plugin did not program this pod: check that the istio-cni-node pod on its node is ready " +
+		"(`install-cni doctor` there names the fault) and that this namespace is not excluded"
+	if uid := os.Geteuid(); uid == 0 {
+		remedy = "validation must run as the proxy's user, not as root; if it does, " + remedy
+	}
+	return exitError{exitNotCaptured, fmt.Errorf("validation failed after %v: %w; %s", p.probeTimeout, err, remedy)}
+}

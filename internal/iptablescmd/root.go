@@ -1,0 +1,61 @@
+// Package iptablescmd is the command line of istio-iptables.
+package iptablescmd
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+
+	"github.com/spf13/cobra"
+
+	"github.com/mesh-capture/istio-cni/internal/version"
+)
+
+// World is what the command knows of its process.
+type World struct {
+	LookupEnv      func(string) (string, bool)
+	Stdin          io.Reader
+	Stdout, Stderr io.Writer
+	ResolvConf     string
+}
+
+// exitNotCaptured is how repair, Istio's and ours, knows a failed validation.
+const exitNotCaptured = 126
+
+// exitError is an error with an exit code other than 1.
+type exitError struct {
+	code int
+	error
+}
+
+// Run runs the command and returns its exit code.
+func Run(ctx context.Context, args []string, world World) int {
+	// istiod sets no command, and names the tool in the first argument.
+	if len(args) > 0 && args[0] == "istio-iptables" {
+		args = args[1:]
+	} else if len(args) > 0 && args[0] == "istio-clean-iptables" {
+		args = append([]string{"--cleanup-only"}, args[1:]...)
+	}
+	root := programCommand(world)
+	root.Version, root.SilenceUsage, root.SilenceErrors = version.String(), true, true
+	root.AddCommand(&cobra.Command{
+		Use: "version", Short: "Print the version", Args: cobra.NoArgs,
+		Run: func(*cobra.Command, []string) { fmt.Fprintln(world.Stdout, "istio-iptables", version.String()) },
+	})
+	root.SetFlagErrorFunc(func(cmd *cobra.Command, err error) error {
+		return fmt.Errorf("%w; `%s --help` lists the flags", err, cmd.CommandPath())
+	})
+	root.SetArgs(append([]string{}, args...)) // cobra reads os.Args for nil
+	root.SetIn(world.Stdin)
+	root.SetOut(world.Stdout)
+	root.SetErr(world.Stderr)
+	err := root.ExecuteContext(ctx)
+	if err == nil {
+		return 0
+	}
+	fmt.Fprintln(world.Stderr, "istio-iptables:", err)
+	exit := exitError{code: 1}
+	errors.As(err, &exit)
+	return exit.code
+}

@@ -1,0 +1,67 @@
+// Package podlookup reads one pod from the API server with the plugin's kubeconfig. It is the plugin's
+// last resort, and links no Kubernetes client.
+package podlookup
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"net/http"
+	"net/url"
+
+	"github.com/mesh-capture/istio-cni/internal/agentapi"
+	"github.com/mesh-capture/istio-cni/internal/sidecar"
+	"github.com/mesh-capture/istio-cni/internal/version"
+)
+
+// maxPodBytes is well above the 1.5 MiB that etcd stores.
+const maxPodBytes = 16 << 20
+
+// Get makes one attempt. It reads the kubeconfig anew, since the agent may have just replaced it.
+// An error names its remedy.
+func Get(ctx context.Context, kubeconfig string, ref agentapi.PodRef) (sidecar.Pod, error) {
+	var pod sidecar.Pod
+	const agentRemedy = "check that the istio-cni-node pod on this node is ready, since it writes the kubeconfig"
+	cred, err := loadCredential(kubeconfig)
+	if err != nil {
+		return pod, fmt.Errorf("no usable kubeconfig: %w; %s", err, agentRemedy)
+	}
+	address := cred.server + "/api/v1/namespaces/" + url.PathEscape(ref.Namespace) + "/pods/" + url.PathEscape(ref.Name)
+	request, err := http.NewRequestWithContext(ctx, http.MethodGet, address, nil)
+	if err != nil {
+		return pod, fmt.Errorf("no usable kubeconfig: %w; %s", err, agentRemedy)
+	}
+	request.Header.Set("Accept", "application/json")
+	request.Header.Set("User-Agent", "istio-cni/"+version.Version)
+	if cred.token != "" {
+		request.Header.Set("Authorization", "Bearer "+cred.token)
+	}
+
+	response, err := cred.transport.RoundTrip(request)
+	if err == nil {
+		defer response.Body.Close()
+		if response.StatusCode == http.StatusOK {
+			err = json.NewDecoder(io.LimitReader(response.Body, maxPodBytes)).Decode(&pod)
+		}
+	}
+	const reachRemedy = "check that this node can reach it"
+	switch {
+	case errors.Is(err, context.DeadlineExceeded):
+		return pod, fmt.Errorf("the API server at %s timed out: %w; %s", cred.server, err, reachRemedy)
+	case err != nil:
+		return pod, fmt.Errorf("the API server at %s gave no answer: %w; %s", cred.server, err, reachRemedy)
+	case response.StatusCode == http.StatusUnauthorized:
+		return pod, fmt.Errorf("the API server answered %s to the token in %s; %s", response.Status, kubeconfig, agentRemedy)
+	case response.StatusCode == http.StatusForbidden:
+		return pod, fmt.Errorf("the API server answered %s; give the istio-cni service account get on pods", response.Status)
+	case response.StatusCode == http.StatusNotFound:
+		return pod, fmt.Errorf("the API server answered %s; if the pod was just deleted, nothing needs doing", response.Status)
+	case response.StatusCode != http.StatusOK:
+		return pod, fmt.Errorf("the API server answered %s; check its health", response.Status)
+	case !pod.Is(ref.UID):
+		return sidecar.Pod{}, fmt.Errorf("the API server's pod of that name has UID %s, not %s; if the pod was just replaced, nothing needs doing", pod.Metadata.UID, ref.UID)
+	}
+	return pod, nil
+}

@@ -1,0 +1,150 @@
+package capture
+
+import (
+	"net/netip"
+	"slices"
+)
+
+// equivalenceBudget bounds packets times rules, to about a second. Tables too large for it count as different.
+const equivalenceBudget = 50_000_000
+
+// equivalent reports whether two tables treat every packet alike. A field's values fall into classes
+// that no rule tells apart, so trying one value of each class, in every combination, tries them all.
+func equivalent(a, b Table) bool {
+	var matches []Match
+	for _, c := range slices.Concat(a.Chains, b.Chains) {
+		for _, r := range c.Rules {
+			if r.Action.Kind == Unknown {
+				return false
+			}
+			matches = append(matches, r.Match)
+		}
+	}
+	fields, packets := packetFields(a.Family, matches), 1
+	for _, values := range fields {
+		if packets *= len(values); packets*len(matches) > equivalenceBudget {
+			return false
+		}
+	}
+	var alike func(p Packet, fields [][]func(*Packet)) bool
+	alike = func(p Packet, fields [][]func(*Packet)) bool {
+		if len(fields) == 0 {
+			return outcomeOf(a, p) == outcomeOf(b, p)
+		}
+		for _, set := range fields[0] {
+			if set(&p); !alike(p, fields[1:]) {
+				return false
+			}
+		}
+		return true
+	}
+	return alike(Packet{}, fields)
+}
+
+type outcome struct {
+	action Action
+	walker walker
+}
+
+func outcomeOf(t Table, p Packet) outcome {
+	w, hook := walker{packet: p}, Output
+	if p.Inbound {
+		hook = Prerouting
+	}
+	action, _ := w.walk(t, hook, 0)
+	return outcome{action, w}
+}
+
+// packetFields returns, for each field of a packet, a setter for one value of each class.
+func packetFields(family Family, matches []Match) [][]func(*Packet) {
+	var addrs [2][]netip.Addr
+	var ports [2][]uint16
+	var ids [2][]uint32
+	links, marks, states := []string{"\x00"}, []uint32{0}, []State{0}
+	for i := range 2 {
+		addrs[i] = []netip.Addr{netip.PrefixFrom(family.Localhost(), 0).Masked().Addr()}
+		ports[i], ids[i] = []uint16{1}, []uint32{1<<32 - 1}
+	}
+	for _, m := range matches {
+		// A class starts where a range starts, or just after one ends.
+		for i, set := range []Set[netip.Prefix]{m.Source, m.Dest} {
+			for _, p := range set.Items {
+				addrs[i] = append(addrs[i], p.Addr())
+				if next := lastAddr(p).Next(); next.IsValid() {
+					addrs[i] = append(addrs[i], next)
+				}
+			}
+		}
+		for i, set := range []Set[PortRange]{m.SourcePort, m.DestPort} {
+			for _, r := range set.Items {
+				ports[i] = append(ports[i], r.First, max(r.Last+1, r.Last))
+			}
+		}
+		for _, link := range slices.Concat(m.In.Items, m.Out.Items) {
+			name, _ := link.Name()
+			links = append(links, name, name+"\x00")
+		}
+		ids[0], ids[1] = append(ids[0], m.UID.Items...), append(ids[1], m.GID.Items...)
+		marks = append(append(marks, m.Mark.Items...), m.ConnMark.Items...)
+		states = append(states, m.State)
+	}
+	return [][]func(*Packet){
+		setters([]bool{false, true}, func(p *Packet, v bool) { p.Inbound = v }),
+		setters([]Protocol{TCP, UDP, 1}, func(p *Packet, v Protocol) { p.Protocol = v }),
+		setters(states, func(p *Packet, v State) { p.State = v }),
+		setters(marks, func(p *Packet, v uint32) { p.Mark = v }),
+		setters(marks, func(p *Packet, v uint32) { p.ConnMark = v }),
+		setters(ids[0], func(p *Packet, v uint32) { p.UID = v }),
+		setters(ids[1], func(p *Packet, v uint32) { p.GID = v }),
+		setters(distinct(links, matches, func(m *Match, v string) bool {
+			return holds(m.In, v, Interface.Matches) && holds(m.Out, v, Interface.Matches)
+		}), func(p *Packet, v string) { p.Interface = v }),
+		setters(distinct(addrs[0], matches, func(m *Match, v netip.Addr) bool { return holds(m.Source, v, netip.Prefix.Contains) }),
+			func(p *Packet, v netip.Addr) { p.Source = netip.AddrPortFrom(v, p.Source.Port()) }),
+		setters(distinct(addrs[1], matches, func(m *Match, v netip.Addr) bool { return holds(m.Dest, v, netip.Prefix.Contains) }),
+			func(p *Packet, v netip.Addr) { p.Dest = netip.AddrPortFrom(v, p.Dest.Port()) }),
+		setters(distinct(ports[0], matches, func(m *Match, v uint16) bool { return holds(m.SourcePort, v, PortRange.Contains) }),
+			func(p *Packet, v uint16) { p.Source = netip.AddrPortFrom(p.Source.Addr(), v) }),
+		setters(distinct(ports[1], matches, func(m *Match, v uint16) bool { return holds(m.DestPort, v, PortRange.Contains) }),
+			func(p *Packet, v uint16) { p.Dest = netip.AddrPortFrom(p.Dest.Addr(), v) }),
+	}
+}
+
+// distinct keeps one of the values that every match treats alike, where there is time to find out.
+func distinct[V any](values []V, matches []Match, passes func(*Match, V) bool) []V {
+	if len(values)*len(values) > equivalenceBudget {
+		return values
+	}
+	seen, signature := map[string]bool{}, make([]byte, len(matches))
+	return slices.DeleteFunc(values, func(v V) bool {
+		for i := range matches {
+			if signature[i] = 0; passes(&matches[i], v) {
+				signature[i] = 1
+			}
+		}
+		repeat := seen[string(signature)]
+		seen[string(signature)] = true
+		return repeat
+	})
+}
+
+func setters[V comparable](values []V, set func(*Packet, V)) []func(*Packet) {
+	var all []func(*Packet)
+	seen := map[V]bool{}
+	for _, v := range values {
+		if !seen[v] {
+			seen[v] = true
+			all = append(all, func(p *Packet) { set(p, v) })
+		}
+	}
+	return all
+}
+
+func lastAddr(p netip.Prefix) netip.Addr {
+	bytes := p.Addr().AsSlice()
+	for bit := p.Bits(); bit < len(bytes)*8; bit++ {
+		bytes[bit/8] |= 0x80 >> (bit % 8)
+	}
+	last, _ := netip.AddrFromSlice(bytes)
+	return last
+}

@@ -1,0 +1,151 @@
+package iptables
+
+import (
+	"net/netip"
+	"regexp"
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/mesh-capture/istio-cni/pkg/capture"
+)
+
+// Versions differ in whether the counters come before the target or after it.
+var countersPattern = regexp.MustCompile(` -c (\d+) (\d+)`)
+
+// parseRule reads one line of `iptables -v -S`. A rule with anything that we never write is Unknown.
+func parseRule(family capture.Family, chain capture.ChainName, line string) capture.Rule {
+	live := capture.Live{Text: line}
+	if at := countersPattern.FindStringSubmatchIndex(line); at != nil {
+		live.Packets, _ = strconv.ParseUint(line[at[2]:at[3]], 10, 64)
+		live.Bytes, _ = strconv.ParseUint(line[at[4]:at[5]], 10, 64)
+		live.Text = line[:at[0]] + line[at[1]:]
+	}
+	conditions, targetText := live.Text, ""
+	if at := strings.LastIndex(live.Text, " -j "); at >= 0 {
+		conditions, targetText = live.Text[:at], live.Text[at+len(" -j "):]
+	}
+	live.Foreign = chain.BuiltIn() && !capture.ChainName(targetText).Ours()
+
+	match, ok := parseMatch(strings.Fields(strings.TrimPrefix(conditions, "-A "+string(chain))))
+	action := parseTarget(family, targetText)
+	if !ok || action.Kind == capture.Unknown {
+		return capture.Rule{Live: live}
+	}
+	return capture.Rule{Match: match, Action: action, Live: live}
+}
+
+func parseMatch(words []string) (m capture.Match, ok bool) {
+	module := ""
+	for len(words) > 0 {
+		not := words[0] == "!"
+		if not {
+			words = words[1:]
+		}
+		if len(words) < 2 {
+			return m, false
+		}
+		option, value := words[0], words[1]
+		words = words[2:]
+		switch option {
+		case "-m":
+			module, ok = value, slices.Contains([]string{"tcp", "udp", "multiport", "owner", "mark", "connmark", "conntrack"}, value)
+		case "-p":
+			m.Protocol = map[string]capture.Protocol{"tcp": capture.TCP, "6": capture.TCP, "udp": capture.UDP, "17": capture.UDP}[value]
+			ok = !not && m.Protocol != 0
+		case "-s":
+			ok = add(&m.Source, not, value, netip.ParsePrefix)
+		case "-d":
+			ok = add(&m.Dest, not, value, netip.ParsePrefix)
+		case "-i":
+			ok = add(&m.In, not, value, capture.ParseInterface)
+		case "-o":
+			ok = add(&m.Out, not, value, capture.ParseInterface)
+		case "--sport", "--sports":
+			ok = add(&m.SourcePort, not, value, parsePorts)
+		case "--dport", "--dports":
+			ok = add(&m.DestPort, not, value, parsePorts)
+		case "--uid-owner":
+			ok = add(&m.UID, not, value, parseNumber)
+		case "--gid-owner":
+			ok = add(&m.GID, not, value, parseNumber)
+		case "--mark":
+			set := &m.Mark
+			if module == "connmark" {
+				set = &m.ConnMark
+			}
+			ok = add(set, not, value, parseNumber)
+		case "--ctstate":
+			for state, name := range stateNames {
+				if name == value {
+					m.State = state
+				}
+			}
+			ok = !not && m.State != 0
+		default:
+			ok = false
+		}
+		if !ok {
+			return m, false
+		}
+	}
+	return m, true
+}
+
+// add puts a comma list into a set. Only negated conditions can be repeated and still be one set.
+func add[T any](set *capture.Set[T], not bool, list string, parse func(string) (T, error)) bool {
+	if len(set.Items) > 0 && (!set.Not || !not) {
+		return false
+	}
+	set.Not = not
+	for text := range strings.SplitSeq(list, ",") {
+		item, err := parse(text)
+		if err != nil {
+			return false
+		}
+		set.Items = append(set.Items, item)
+	}
+	return true
+}
+
+func parseNumber(text string) (uint32, error) {
+	n, err := strconv.ParseUint(text, 0, 32)
+	return uint32(n), err
+}
+
+func parsePorts(text string) (capture.PortRange, error) {
+	from, to, isRange := strings.Cut(text, ":")
+	first, err := strconv.ParseUint(from, 10, 16)
+	if err != nil || !isRange {
+		return capture.Port(uint16(first)), err
+	}
+	last, err := strconv.ParseUint(to, 10, 16)
+	return capture.PortRange{First: uint16(first), Last: uint16(last)}, err
+}
+
+// parseTarget picks the numbers out of the text, and returns the action that is written the same way.
+func parseTarget(family capture.Family, text string) capture.Action {
+	if chain := capture.ChainName(text); chain.Ours() {
+		return capture.Action{Kind: capture.Jump, Chain: chain}
+	}
+	var a capture.Action
+	words := strings.Fields(text)
+	for i := 1; i < len(words); i++ {
+		value, _, _ := strings.Cut(words[i], "/")
+		n, _ := parseNumber(value) // a bad one fails the comparison below
+		switch words[i-1] {
+		case "--to-ports", "--on-port":
+			a.Port = uint16(n)
+		case "--set-xmark", "--tproxy-mark":
+			a.Mark = n
+		case "--zone":
+			a.Zone = uint16(n)
+		}
+	}
+	for a.Kind = capture.Return; a.Kind <= capture.SetZone; a.Kind++ {
+		if a.Kind != capture.Jump && target(family, a) == text {
+			return a
+		}
+	}
+	return capture.Action{}
+}

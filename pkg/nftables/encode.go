@@ -1,0 +1,218 @@
+package nftables
+
+import (
+	"encoding/binary"
+	"fmt"
+	"net"
+	"net/netip"
+	"slices"
+
+	nft "github.com/google/nftables"
+	"github.com/google/nftables/expr"
+	"github.com/google/nftables/userdata"
+	"golang.org/x/sys/unix"
+
+	"github.com/mesh-capture/istio-cni/pkg/capture"
+)
+
+// register is the only one that rules use: each condition loads a field and tests it at once.
+const register = 1
+
+// elementsPerMessage keeps a list of IPv6 elements inside a netlink attribute's 64 KiB.
+const elementsPerMessage = 1000
+
+// Offsets in the transport header.
+const sourcePortOffset, destPortOffset = 0, 2
+
+// addrOffsets are those of the source and the destination in the network header.
+var addrOffsets = map[capture.Family][2]uint32{capture.IPv4: {12, 16}, capture.IPv6: {8, 24}}
+
+var stateBits = map[capture.State]uint32{
+	capture.Established: expr.CtStateBitESTABLISHED | expr.CtStateBitRELATED,
+	capture.Invalid:     expr.CtStateBitINVALID,
+}
+
+// fill adds a table's chains, sets and rules.
+func (b *batch) fill(table *nft.Table, t capture.Table) error {
+	var chains []*nft.Chain
+	for _, c := range t.Chains {
+		chains = append(chains, b.conn.AddChain(chainOf(table, t.Name, c.Name)))
+	}
+	planned, sets := plan(t), map[string]*nft.Set{}
+	for _, chain := range chains {
+		for _, r := range planned[capture.ChainName(chain.Name)] {
+			if err := b.addSets(table, sets, r); err != nil {
+				return err
+			}
+			exprs, err := encode(t.Family, r, sets)
+			if err != nil {
+				return err
+			}
+			b.bytes += bytesPerRule
+			b.conn.AddRule(&nft.Rule{Table: table, Chain: chain, Exprs: exprs,
+				UserData: userdata.AppendString(nil, userdata.TypeComment, string(r.Cause.Setting))})
+		}
+	}
+	return nil
+}
+
+func (b *batch) addSets(table *nft.Table, sets map[string]*nft.Set, r plannedRule) error {
+	add := func(name string, keyType nft.SetDatatype, elements []nft.SetElement) error {
+		b.sets++ // the library's own counter is a global without a lock
+		sets[name] = &nft.Set{Table: table, ID: b.sets, Name: name, KeyType: keyType, Interval: true}
+		b.bytes += bytesPerRule + len(elements)*bytesPerElement
+		err := b.conn.AddSet(sets[name], nil)
+		for chunk := range slices.Chunk(elements, elementsPerMessage) {
+			if err == nil {
+				err = b.conn.SetAddElements(sets[name], chunk)
+			}
+		}
+		return err
+	}
+	if r.destSet != "" && sets[r.destSet] == nil {
+		keyType := nft.TypeIPAddr
+		if table.Family == nft.TableFamilyIPv6 {
+			keyType = nft.TypeIP6Addr
+		}
+		if err := add(r.destSet, keyType, elements(r.Match.Dest.Items, prefixInterval)); err != nil {
+			return err
+		}
+	}
+	if r.portSet != "" && sets[r.portSet] == nil {
+		return add(r.portSet, nft.TypeInetService, elements(r.Match.DestPort.Items, portInterval))
+	}
+	return nil
+}
+
+// encoder collects one rule's expressions.
+type encoder []expr.Any
+
+func encode(family capture.Family, r plannedRule, sets map[string]*nft.Set) ([]expr.Any, error) {
+	var e encoder
+	m := r.Match
+	e.addresses(addrOffsets[family][0], m.Source, nil)
+	e.addresses(addrOffsets[family][1], m.Dest, sets[r.destSet])
+	e.interfaces(expr.MetaKeyIIFNAME, m.In)
+	e.interfaces(expr.MetaKeyOIFNAME, m.Out)
+	if m.Protocol != 0 {
+		e.add(meta(expr.MetaKeyL4PROTO), compare(false, []byte{byte(m.Protocol)}))
+	}
+	e.ports(sourcePortOffset, m.SourcePort, nil)
+	e.ports(destPortOffset, m.DestPort, sets[r.portSet])
+	e.numbers(meta(expr.MetaKeySKUID), m.UID)
+	e.numbers(meta(expr.MetaKeySKGID), m.GID)
+	e.numbers(meta(expr.MetaKeyMARK), m.Mark)
+	e.numbers(&expr.Ct{Key: expr.CtKeyMARK, Register: register}, m.ConnMark)
+	if m.State != 0 {
+		e.add(&expr.Ct{Key: expr.CtKeySTATE, Register: register}, mask(native32(stateBits[m.State])), compare(true, native32(0)))
+	}
+	e.add(&expr.Counter{})
+	action := actionExprs(family, r.Action)
+	if action == nil {
+		return nil, fmt.Errorf("the rule %q has no known action", r.Live.Text)
+	}
+	return append(e, action...), nil
+}
+
+func (e *encoder) add(exprs ...expr.Any) { *e = append(*e, exprs...) }
+
+func (e *encoder) addresses(offset uint32, set capture.Set[netip.Prefix], named *nft.Set) {
+	for _, p := range set.Items {
+		bits := p.Addr().BitLen()
+		e.add(&expr.Payload{DestRegister: register, Base: expr.PayloadBaseNetworkHeader, Offset: offset, Len: uint32(bits / 8)})
+		if named != nil {
+			e.add(lookup(named))
+			return
+		}
+		if p.Bits() < bits {
+			e.add(mask(net.CIDRMask(p.Bits(), bits)))
+		}
+		e.add(compare(set.Not, p.Addr().AsSlice()))
+	}
+}
+
+func (e *encoder) interfaces(key expr.MetaKey, set capture.Set[capture.Interface]) {
+	for _, link := range set.Items {
+		name, prefix := link.Name()
+		data := []byte(name)
+		if !prefix {
+			data = append(data, make([]byte, unix.IFNAMSIZ-len(name))...)
+		}
+		e.add(meta(key), compare(set.Not, data))
+	}
+}
+
+func (e *encoder) ports(offset uint32, set capture.Set[capture.PortRange], named *nft.Set) {
+	for _, r := range set.Items {
+		e.add(&expr.Payload{DestRegister: register, Base: expr.PayloadBaseTransportHeader, Offset: offset, Len: 2})
+		switch {
+		case named != nil:
+			e.add(lookup(named))
+			return
+		case r.First == r.Last:
+			e.add(compare(set.Not, bigEndian16(r.First)))
+		default:
+			e.add(&expr.Range{Op: operator(set.Not), Register: register, FromData: bigEndian16(r.First), ToData: bigEndian16(r.Last)})
+		}
+	}
+}
+
+func (e *encoder) numbers(load expr.Any, set capture.Set[uint32]) {
+	for _, n := range set.Items {
+		e.add(load, compare(set.Not, native32(n)))
+	}
+}
+
+func actionExprs(family capture.Family, a capture.Action) []expr.Any {
+	value := func(data []byte) expr.Any { return &expr.Immediate{Register: register, Data: data} }
+	setMark := &expr.Meta{Key: expr.MetaKeyMARK, Register: register, SourceRegister: true}
+	switch a.Kind {
+	case capture.Return:
+		return []expr.Any{&expr.Verdict{Kind: expr.VerdictReturn}}
+	case capture.Jump:
+		return []expr.Any{&expr.Verdict{Kind: expr.VerdictJump, Chain: string(a.Chain)}}
+	case capture.Accept:
+		return []expr.Any{&expr.Verdict{Kind: expr.VerdictAccept}}
+	case capture.Drop:
+		return []expr.Any{&expr.Verdict{Kind: expr.VerdictDrop}}
+	case capture.Redirect:
+		return []expr.Any{value(bigEndian16(a.Port)), &expr.Redir{RegisterProtoMin: register, Flags: unix.NF_NAT_RANGE_PROTO_SPECIFIED}}
+	case capture.TProxy:
+		protocol := byte(tableOf(capture.TableID{Family: family}).Family)
+		return []expr.Any{value(bigEndian16(a.Port)), &expr.TProxy{Family: protocol, TableFamily: protocol, RegPort: register},
+			value(native32(a.Mark)), setMark, &expr.Verdict{Kind: expr.VerdictAccept}}
+	case capture.SetMark:
+		return []expr.Any{value(native32(a.Mark)), setMark}
+	case capture.SaveMark:
+		return []expr.Any{meta(expr.MetaKeyMARK), &expr.Ct{Key: expr.CtKeyMARK, Register: register, SourceRegister: true}}
+	case capture.RestoreMark:
+		return []expr.Any{&expr.Ct{Key: expr.CtKeyMARK, Register: register}, setMark}
+	case capture.SetZone:
+		return []expr.Any{value(binary.NativeEndian.AppendUint16(nil, a.Zone)), &expr.Ct{Key: expr.CtKeyZONE, Register: register, SourceRegister: true}}
+	}
+	return nil
+}
+
+func meta(key expr.MetaKey) expr.Any { return &expr.Meta{Key: key, Register: register} }
+
+func mask(bits []byte) expr.Any {
+	return &expr.Bitwise{SourceRegister: register, DestRegister: register, Len: uint32(len(bits)), Mask: bits, Xor: make([]byte, len(bits))}
+}
+
+func lookup(set *nft.Set) expr.Any {
+	return &expr.Lookup{SourceRegister: register, SetName: set.Name, SetID: set.ID}
+}
+
+func compare(not bool, data []byte) expr.Any {
+	return &expr.Cmp{Op: operator(not), Register: register, Data: data}
+}
+
+func operator(not bool) expr.CmpOp {
+	if not {
+		return expr.CmpOpNeq
+	}
+	return expr.CmpOpEq
+}
+
+func native32(n uint32) []byte    { return binary.NativeEndian.AppendUint32(nil, n) }
+func bigEndian16(n uint16) []byte { return binary.BigEndian.AppendUint16(nil, n) }

@@ -1,0 +1,157 @@
+// Package plugin is the istio-cni chained plugin: the CNI verbs, and how they learn about their pod.
+// A mesh pod is captured or refused; any other pod, and every deletion, gets through.
+package plugin
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"time"
+
+	"github.com/containernetworking/cni/pkg/skel"
+	"github.com/containernetworking/cni/pkg/types"
+	"github.com/containernetworking/cni/pkg/version"
+
+	"github.com/mesh-capture/istio-cni/internal/agentapi"
+	"github.com/mesh-capture/istio-cni/internal/podnet"
+	"github.com/mesh-capture/istio-cni/pkg/capture"
+)
+
+// rulesTimeout ends a hung iptables before the kubelet gives up on the sandbox and hides our message.
+const rulesTimeout = time.Minute
+
+// Versions are the CNI versions that the plugin speaks.
+func Versions() version.PluginInfo {
+	return version.PluginSupports("0.1.0", "0.2.0", "0.3.0", "0.3.1", "0.4.0", "1.0.0", "1.1.0")
+}
+
+// Funcs returns the verbs for skel. ADD writes its result to stdout.
+//
+// The rules go with the pod's namespace, so DEL and GC have nothing to do. STATUS always succeeds:
+// a failure would mark the whole node NotReady, and plain pods do not need the agent.
+func Funcs(stdout io.Writer) skel.CNIFuncs {
+	nothing := func(*skel.CmdArgs) error { return nil }
+	return skel.CNIFuncs{
+		Add:   func(args *skel.CmdArgs) error { return add(args, stdout) },
+		Check: check,
+		Del:   nothing, GC: nothing, Status: nothing,
+	}
+}
+
+func add(args *skel.CmdArgs, stdout io.Writer) error {
+	start := time.Now()
+	c, err := newCall(args)
+	if err != nil {
+		return err
+	}
+	defer c.agent.Close()
+	result, err := c.result()
+	if err != nil {
+		return err
+	}
+	report := agentapi.Report{Pod: c.pod, Netns: args.Netns}
+	if err = c.capture(&report); err != nil {
+		report.Result, report.Reason = agentapi.Failed, err.Error()
+	}
+	report.Duration = time.Since(start)
+	c.send(report)
+	if err != nil {
+		return c.refusal(err)
+	}
+	_, err = stdout.Write(result)
+	return err
+}
+
+func (c *call) capture(report *agentapi.Report) error {
+	decision, step, err := c.decide()
+	report.Result, report.Reason, report.Step = agentapi.Skipped, decision.Reason, step
+	if err != nil || !decision.Capture {
+		return err
+	}
+	backend, err := podnet.ParseBackend(c.entry.Backend)
+	if err != nil {
+		return coded{types.ErrInvalidNetworkConfig, fmt.Errorf("backend in the istio-cni entry: %w", err)}
+	}
+	if c.entry.NativeNftables {
+		backend = podnet.Nftables
+	}
+	return c.inPod(func(ctx context.Context, netns *podnet.Namespace) error {
+		applied, err := netns.Apply(ctx, decision.Config, podnet.Options{Backend: backend})
+		// The pod's settings have changed since an earlier ADD. It gets what it asks for now.
+		if mismatch := new(*capture.Mismatch); errors.As(err, mismatch) {
+			applied, err = netns.Apply(ctx, decision.Config, podnet.Options{Backend: backend, Existing: podnet.Replace})
+		}
+		report.Result, report.Backend = agentapi.Captured, string(applied.Backend)
+		if applied.HostChoice {
+			report.HostBackend = report.Backend
+		}
+		return err
+	})
+}
+
+func check(args *skel.CmdArgs) error {
+	c, err := newCall(args)
+	if err != nil {
+		return err
+	}
+	defer c.agent.Close()
+	decision, _, err := c.decide()
+	if err == nil && decision.Capture {
+		err = c.inPod(func(ctx context.Context, netns *podnet.Namespace) error {
+			if _, err := netns.Check(ctx, decision.Config); err != nil {
+				return fmt.Errorf("%w; `istio-iptables inspect %v` in the istio-cni-node pod shows them, and recreating the pod restores them", err, c.pod)
+			}
+			return nil
+		})
+	}
+	if err != nil {
+		return c.refusal(err)
+	}
+	return nil
+}
+
+func (c *call) inPod(fn func(context.Context, *podnet.Namespace) error) error {
+	netns, err := podnet.Open(c.netns)
+	if err != nil {
+		return coded{types.ErrInvalidNetNS, err}
+	}
+	defer netns.Close()
+	if netns.IsOwn() { // skel finds this out too, but only afterwards
+		return coded{types.ErrInvalidNetNS, fmt.Errorf("%s is the node's own network namespace; CNI_NETNS must name the pod's", c.netns)}
+	}
+	ctx, cancel := context.WithTimeout(context.Background(), rulesTimeout)
+	defer cancel()
+	return fn(ctx, netns)
+}
+
+// coded is an error with its CNI code.
+type coded struct {
+	code uint
+	error
+}
+
+// refusal puts everything in the message, since not every runtime shows the details.
+func (c *call) refusal(err error) error {
+	withCode := coded{code: types.ErrInternal}
+	errors.As(err, &withCode)
+	return types.NewError(withCode.code, fmt.Sprintf("istio-cni: pod %v: %v", c.pod, err), "")
+}
+
+// result is prevResult, with any fields that this release does not know, or else an empty result.
+func (c *call) result() ([]byte, error) {
+	var fields map[string]json.RawMessage
+	if len(c.prevResult) > 0 {
+		if err := json.Unmarshal(c.prevResult, &fields); err != nil {
+			return nil, types.NewError(types.ErrDecodingFailure, "istio-cni: prevResult is not an object; check the plugin before this one", err.Error())
+		}
+	}
+	if fields == nil {
+		fields = map[string]json.RawMessage{}
+	}
+	if fields["cniVersion"] == nil {
+		fields["cniVersion"], _ = json.Marshal(c.cniVersion) // a string always marshals
+	}
+	return json.Marshal(fields)
+}

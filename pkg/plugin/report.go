@@ -1,0 +1,67 @@
+package plugin
+
+import (
+	"encoding/json"
+	"os"
+	"path/filepath"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/mesh-capture/istio-cni/internal/agentapi"
+	"github.com/mesh-capture/istio-cni/internal/entry"
+)
+
+// maxLogBytes caps the log file and its one backup, which live in memory on most nodes.
+const maxLogBytes = 2 << 20
+
+// send hands the report to the agent, or else to the log file. Neither can fail the ADD.
+func (c *call) send(report agentapi.Report) {
+	if c.agent.Report(report) == nil {
+		return
+	}
+	level := "info"
+	if report.Result == agentapi.Failed {
+		level = "error"
+	}
+	switch c.entry.LogLevel {
+	case "none", "fatal":
+		return
+	case "warn", "error":
+		if level == "info" {
+			return
+		}
+	}
+	line, err := json.Marshal(struct {
+		Level string    `json:"level"`
+		Time  time.Time `json:"time"`
+		Msg   string    `json:"msg"`
+		agentapi.Report
+	}{level, time.Now().UTC(), "ADD", report})
+	if err == nil {
+		_ = appendCapped(filepath.Join(c.entry.RunDir, entry.LogFile), append(line, '\n')) // there is nowhere left to report it
+	}
+}
+
+func appendCapped(path string, line []byte) error {
+	file, err := os.OpenFile(path, os.O_WRONLY|os.O_APPEND|os.O_CREATE|unix.O_NOFOLLOW, 0o600)
+	if err != nil {
+		return err
+	}
+	defer file.Close()
+	if _, err := file.Write(line); err != nil {
+		return err
+	}
+	// Of the plugins that find it full, only one may rotate it, or the backup would be lost.
+	opened, err := file.Stat()
+	if err != nil || opened.Size() < maxLogBytes {
+		return err
+	}
+	if err := unix.Flock(int(file.Fd()), unix.LOCK_EX|unix.LOCK_NB); err != nil {
+		return err
+	}
+	if current, err := os.Stat(path); err != nil || !os.SameFile(opened, current) {
+		return err
+	}
+	return os.Rename(path, path+".1")
+}
