@@ -1,0 +1,249 @@
+package config
+
+import (
+	"errors"
+	"fmt"
+	"maps"
+	"reflect"
+	"regexp"
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/santhosh-tekuri/jsonschema/v6"
+	"golang.org/x/text/language"
+	"golang.org/x/text/message"
+	"k8s.io/apimachinery/pkg/util/validation"
+
+	"github.com/mesh-capture/istio-cni/internal/operator/api"
+	"github.com/mesh-capture/istio-cni/internal/operator/treepath"
+	"github.com/mesh-capture/istio-cni/pkg/capture"
+)
+
+// RetiredAddons are the programs that Istio once installed and no longer does.
+var RetiredAddons = []string{"grafana", "kiali", "prometheus", "tracing"}
+
+var (
+	specPath   = treepath.Keys("spec")
+	valuesPath = specPath.Keys("values")
+)
+
+// refuse reports err, if there is one, as a problem that --force cannot pass.
+func (l *loader) refuse(path treepath.Path, err error) {
+	if err != nil {
+		l.report(l.Problem(path, err))
+	}
+}
+
+// doubt reports err, if there is one, as a problem that --force can pass.
+func (l *loader) doubt(path treepath.Path, err error) {
+	if err != nil {
+		problem := l.Problem(path, err)
+		problem.Forceable = true
+		l.report(problem)
+	}
+}
+
+func (l *loader) warn(path treepath.Path, text string) {
+	l.Warnings = append(l.Warnings, l.Problem(path, errors.New(text)).Error())
+}
+
+// checkText applies check to the string at the path, unless there is none or it is empty.
+func (l *loader) checkText(path treepath.Path, check func(string) error) {
+	node, _ := path.Get(l.Tree)
+	if text, _ := node.(string); text != "" {
+		l.doubt(path, check(text))
+	}
+}
+
+var (
+	rangeSpaces = regexp.MustCompile(`(\d)\s*([-:])\s+(\d)|(\d)\s+([-:])\s*(\d)`)
+	separators  = regexp.MustCompile(`[,\s]+`)
+)
+
+// CleanList rewrites a valid list of ports, ranges or interfaces with bare commas, which is all that
+// Istio's own init container reads.
+func CleanList(text string) string {
+	text = rangeSpaces.ReplaceAllString(text, "$1$2$3$4$5$6")
+	return strings.Trim(separators.ReplaceAllString(text, ","), ",")
+}
+
+// checkValues checks the merged Helm values for what their shape cannot say, and tidies the capture lists.
+func (l *loader) checkValues() {
+	values, _ := treepath.Lookup[map[string]any](l.Tree, "spec", "values")
+	var invalid *jsonschema.ValidationError
+	// A mistake in a name or a type has been reported already, in better words.
+	if len(l.problems) == 0 && !l.force && values != nil && errors.As(chartValidator().Validate(values), &invalid) {
+		l.reportInvalid(invalid)
+	}
+
+	proxy, _ := treepath.Lookup[map[string]any](values, "global", "proxy")
+	for _, key := range slices.Sorted(maps.Keys(CaptureValues)) {
+		l.checkText(valuesPath.Keys("global", "proxy", key), func(text string) error {
+			err := new(capture.Config).Set(CaptureValues[key], text)
+			if err == nil {
+				proxy[key] = CleanList(text)
+			}
+			return err
+		})
+	}
+	for _, key := range []string{"global", "cni"} {
+		l.checkText(valuesPath.Keys(key, "hub"), checkHub)
+		l.checkText(valuesPath.Keys(key, "tag"), checkTag)
+	}
+	l.checkText(valuesPath.Keys("global", "istioNamespace"), checkLabel)
+	excluded, _ := treepath.Lookup[[]any](values, "cni", "excludeNamespaces")
+	for i := range excluded {
+		l.checkText(valuesPath.Keys("cni", "excludeNamespaces").With(treepath.Index(i)), checkLabel)
+	}
+
+	for _, addon := range RetiredAddons {
+		for _, parent := range []string{"values", "addonComponents"} {
+			if on, _ := treepath.Lookup[bool](l.Tree, "spec", parent, addon, "enabled"); on {
+				l.refuse(specPath.Keys(parent, addon, "enabled"), fmt.Errorf("%s is no longer installed with Istio; remove this and install it by itself", addon))
+			}
+		}
+	}
+}
+
+func (l *loader) reportInvalid(invalid *jsonschema.ValidationError) {
+	for _, cause := range invalid.Causes {
+		l.reportInvalid(cause)
+	}
+	if len(invalid.Causes) > 0 {
+		return
+	}
+	path := valuesPath
+	for _, step := range invalid.InstanceLocation {
+		node, _ := path.Get(l.Tree)
+		if _, isList := node.([]any); isList {
+			index, _ := strconv.Atoi(step)
+			path = path.With(treepath.Index(index))
+		} else {
+			path = path.Keys(step)
+		}
+	}
+	text := invalid.ErrorKind.LocalizedString(message.NewPrinter(language.English))
+	if about := describe(invalid.SchemaURL); about != "" {
+		text += ". " + about
+	}
+	l.doubt(path, errors.New(text))
+}
+
+func (l *loader) checkSpec() {
+	l.checkText(treepath.Keys("metadata", "namespace"), checkLabel)
+	l.checkText(treepath.Keys("metadata", "name"), func(name string) error { return reasons(name, validation.IsDNS1123Subdomain(name)) })
+	l.checkText(specPath.Keys("revision"), checkLabel)
+	l.checkPlacement(specPath)
+
+	seen := map[string]bool{}
+	for _, part := range l.Parts() {
+		l.checkPlacement(part.Path)
+		l.checkK8s(part)
+		if part.Name == "" {
+			continue
+		}
+		l.doubt(part.Path.Keys("name"), checkGatewayName(part.Name))
+		l.checkLabels(part.Path.Keys("label"), part.Label)
+		if id := part.Namespace + "/" + part.Name; part.Enabled && seen[id] {
+			l.refuse(part.Path.Keys("name"), fmt.Errorf("two gateways are called %s; give each its own name", id))
+		} else if part.Enabled {
+			seen[id] = true
+		}
+	}
+
+	spec := l.Resource.Spec
+	if on, _ := treepath.Lookup[bool](spec.Values, "cni", "enabled"); on && !spec.Components.CNI.Enabled {
+		l.warn(valuesPath.Keys("cni", "enabled"), "does not install the CNI; set spec.components.cni.enabled")
+	}
+	if spec.ResourceSuffix != "" {
+		l.warn(specPath.Keys("resourceSuffix"), "has no effect; remove it")
+	}
+	if len(spec.AddonComponents) > 0 {
+		l.warn(specPath.Keys("addonComponents"), "installs nothing; remove it")
+	}
+}
+
+func (l *loader) checkPlacement(at treepath.Path) {
+	l.checkText(at.Keys("hub"), checkHub)
+	l.checkText(at.Keys("tag"), checkTag)
+	l.checkText(at.Keys("namespace"), checkLabel)
+}
+
+func (l *loader) checkLabels(at treepath.Path, labels map[string]string) {
+	for _, key := range slices.Sorted(maps.Keys(labels)) {
+		l.doubt(at.Keys(key), reasons(key, validation.IsQualifiedName(key)))
+		l.doubt(at.Keys(key), reasons(labels[key], validation.IsValidLabelValue(labels[key])))
+	}
+}
+
+func (l *loader) checkK8s(part Part) {
+	k8s, at := part.K8s, part.Path.Keys("k8s")
+	for i, overlay := range k8s.Overlays {
+		at := at.Keys("overlays").With(treepath.Index(i))
+		if overlay.Kind == "" || overlay.Name == "" {
+			l.refuse(at, errors.New("needs the kind and the name of the object to edit"))
+		}
+		for j, patch := range overlay.Patches {
+			if _, err := treepath.Parse(patch.Path); strings.TrimSpace(patch.Path) != "" {
+				l.refuse(at.Keys("patches").With(treepath.Index(j)).Keys("path"), err)
+			}
+		}
+	}
+	if k8s.Overlays = nil; part.Of == api.Base && !reflect.ValueOf(k8s).IsZero() {
+		l.refuse(at, errors.New("base has no workload, so it takes only overlays"))
+	}
+
+	l.checkLabels(at.Keys("nodeSelector"), k8s.NodeSelector)
+	for _, key := range slices.Sorted(maps.Keys(k8s.PodAnnotations)) {
+		l.doubt(at.Keys("podAnnotations", key), reasons(key, validation.IsQualifiedName(strings.ToLower(key))))
+	}
+	for _, required := range [][2]string{{"env", "name"}, {"volumes", "name"}, {"volumeMounts", "name"}, {"volumeMounts", "mountPath"}} {
+		node, _ := at.Keys(required[0]).Get(l.Tree)
+		items, _ := node.([]any)
+		for i, item := range items {
+			if fields, _ := item.(map[string]any); fields[required[1]] == nil {
+				l.refuse(at.Keys(required[0]).With(treepath.Index(i)), errors.New("needs a "+required[1]))
+			}
+		}
+	}
+
+	daemonSet, strategies := part.Of == api.CNI || part.Of == api.Ztunnel, []string{"RollingUpdate", "Recreate"}
+	if daemonSet {
+		strategies[1] = "OnDelete"
+	}
+	if kind, set := k8s.Strategy["type"].(string); set && !slices.Contains(strategies, kind) {
+		l.refuse(at.Keys("strategy", "type"), fmt.Errorf("%q is not allowed; use %s", kind, strings.Join(strategies, " or ")))
+	}
+	switch {
+	case k8s.ReplicaCount == nil:
+	case daemonSet:
+		l.doubt(at.Keys("replicaCount"), errors.New("a DaemonSet runs one pod on each node; remove this, or choose nodes with nodeSelector"))
+	case *k8s.ReplicaCount < 0:
+		l.refuse(at.Keys("replicaCount"), errors.New("must be 0 or more"))
+	}
+}
+
+// warnUnswitched points out a component that the user configured and nothing enables or disables.
+// Istio's releases disagree on what that means; here it is off.
+func (l *loader) warnUnswitched(user map[string]any) {
+	components, _ := treepath.Lookup[map[string]any](user, "spec", "components")
+	for _, key := range slices.Sorted(maps.Keys(components)) {
+		at := specPath.Keys("components", key)
+		var paths []treepath.Path
+		switch block := components[key].(type) {
+		case map[string]any:
+			paths = append(paths, at)
+		case []any:
+			for _, item := range block {
+				gateway, _ := item.(map[string]any)
+				paths = append(paths, at.With(treepath.Match{Key: "name", Value: fmt.Sprint(gateway["name"])}))
+			}
+		}
+		for _, path := range paths {
+			if _, switched := path.Keys("enabled").Get(l.Tree); !switched {
+				l.warn(path, "has no enabled field, so it is off; add enabled: true to install it")
+			}
+		}
+	}
+}

@@ -1,0 +1,214 @@
+// Package config builds the effective IstioOperator from profiles, files and flags, and checks every
+// field of it. It remembers which layer set what, so that later stages can name a line too.
+package config
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+
+	"k8s.io/apimachinery/pkg/util/json"
+
+	"github.com/mesh-capture/istio-cni/internal/operator/api"
+	"github.com/mesh-capture/istio-cni/internal/operator/schema"
+	"github.com/mesh-capture/istio-cni/internal/operator/treepath"
+)
+
+// Input is what the user gave, each layer winning over those before it.
+type Input struct {
+	// KubeVersion is the API server's version, if one is known.
+	KubeVersion string
+	Files       []Source
+	// Set holds path=value assignments.
+	Set                 []string
+	Manifests, Revision string
+
+	// Force turns the problems that are Forceable into warnings.
+	Force bool
+	// NoProfileFiles keeps spec.profile from naming a file, for a resource that someone else wrote.
+	NoProfileFiles bool
+}
+
+// Config is a valid resource with its layers merged.
+type Config struct {
+	Resource *api.IstioOperator
+	// Tree is the same resource, with only the fields that some layer set.
+	Tree     map[string]any
+	Warnings []string
+
+	origins []origin
+}
+
+// loader gathers problems while it merges.
+type loader struct {
+	Config
+	force    bool
+	problems Problems
+}
+
+// Load merges the input over its profile. An invalid resource gives an error of type Problems.
+func Load(in Input) (*Config, error) {
+	l := &loader{force: in.Force}
+	user := map[string]any{}
+	for _, file := range in.Files {
+		doc, err := file.document()
+		if err != nil {
+			return nil, err
+		}
+		if user, err = l.layer(user, doc); err != nil {
+			return nil, err
+		}
+	}
+	for _, assignment := range in.Set {
+		l.set(user, assignment)
+	}
+	if in.Manifests != "" {
+		l.assign(user, "--manifests", treepath.Keys("spec", "installPackagePath"), in.Manifests)
+	}
+	if in.Revision != "" {
+		l.assign(user, "--revision", treepath.Keys("spec", "revision"), in.Revision)
+	}
+	nameGateways(user)
+	if l.failed() {
+		return nil, l.problems
+	}
+
+	docs, err := l.profileDocuments(user, !in.NoProfileFiles)
+	if err != nil {
+		return nil, err
+	}
+	userOrigins := l.origins
+	l.origins = nil
+	base := map[string]any{}
+	for _, doc := range docs {
+		if base, err = l.layer(base, doc); err != nil {
+			return nil, err
+		}
+	}
+	// Only kube-system may run pods of the agent's priority there without a quota.
+	if strings.Contains(in.KubeVersion, "-gke") {
+		l.assign(base, "GKE detection", treepath.Keys("spec", "components", "cni", "namespace"), "kube-system")
+	}
+	l.origins = append(l.origins, userOrigins...)
+	l.Tree = merge(base, user)
+	l.warnUnswitched(user)
+	return l.finish()
+}
+
+// AsWritten merges and checks documents with no profile under them.
+func AsWritten(force bool, docs ...Document) (*Config, error) {
+	l := &loader{force: force}
+	for _, doc := range docs {
+		var err error
+		if l.Tree, err = l.layer(l.Tree, doc); err != nil {
+			return nil, err
+		}
+	}
+	// A release's own profiles cannot be known without the release.
+	if dir, _ := treepath.Lookup[string](l.Tree, "spec", "installPackagePath"); dir == "" {
+		var unknown Problems
+		if _, err := l.profileDocuments(l.Tree, true); errors.As(err, &unknown) {
+			l.problems = append(l.problems, unknown...)
+		} else if err != nil {
+			return nil, err
+		}
+	}
+	return l.finish()
+}
+
+// layer returns the document laid on under.
+func (l *loader) layer(under map[string]any, doc Document) (map[string]any, error) {
+	if err := doc.checkKind(); err != nil {
+		return nil, err
+	}
+	value, mistakes := resourceShape().Decode(doc.Node, nil)
+	l.reportMistakes(doc.Source, mistakes)
+	l.origins = append(l.origins, origin{source: doc.Source, doc: doc.Node})
+
+	tree := value.(map[string]any)
+	delete(tree, "status")
+	metadata, _ := tree["metadata"].(map[string]any)
+	for key := range metadata {
+		if !slices.Contains([]string{"name", "namespace", "labels", "annotations"}, key) {
+			delete(metadata, key)
+		}
+	}
+	annotations, _ := metadata["annotations"].(map[string]any)
+	delete(annotations, "kubectl.kubernetes.io/last-applied-configuration")
+	if tree["spec"] == nil {
+		delete(tree, "spec")
+	}
+	nameGateways(tree)
+	return merge(under, tree), nil
+}
+
+func (l *loader) reportMistakes(source string, mistakes []schema.Mistake) {
+	for _, m := range mistakes {
+		// What lies inside these reaches Helm as it is, so a newer chart may know better.
+		inside := len(m.Path) > 2 && m.Path[0] == treepath.Key("spec") &&
+			(m.Path[1] == treepath.Key("values") || m.Path[1] == treepath.Key("meshConfig"))
+		l.report(Problem{source, m.Line, m.Path, m.Err, inside})
+	}
+}
+
+func (l *loader) report(p Problem) {
+	if l.force && p.Forceable {
+		l.Warnings = append(l.Warnings, p.Error())
+	} else {
+		l.problems = append(l.problems, p)
+	}
+}
+
+// failed reports whether a problem rules out going on to look for more.
+func (l *loader) failed() bool {
+	return slices.ContainsFunc(l.problems, func(p Problem) bool { return !p.Forceable })
+}
+
+func (l *loader) finish() (*Config, error) {
+	if l.failed() {
+		return nil, l.problems
+	}
+	dropNulls(l.Tree)
+	switchGateways(l.Tree)
+	l.Tree["apiVersion"], l.Tree["kind"] = api.APIVersion, api.Kind
+	if spec, _ := l.Tree["spec"].(map[string]any); spec["revision"] == api.DefaultRevision {
+		delete(spec, "revision")
+	}
+	l.checkValues()
+
+	l.Resource = &api.IstioOperator{}
+	data, err := json.Marshal(l.Tree)
+	if err == nil {
+		err = json.Unmarshal(data, l.Resource)
+	}
+	if err != nil {
+		return nil, fmt.Errorf("read the merged resource: %w", err)
+	}
+	l.Resource.Namespace = cmp.Or(l.Resource.Namespace, api.DefaultNamespace)
+	l.checkSpec()
+	if len(l.problems) > 0 {
+		slices.SortStableFunc(l.problems, func(a, b Problem) int { return cmp.Or(cmp.Compare(a.Source, b.Source), a.Line-b.Line) })
+		return nil, l.problems
+	}
+	return &l.Config, nil
+}
+
+// dropNulls finishes the deletions that nulls ask for. Those inside Helm values stay, to delete a chart's
+// default in turn, and so do those inside an overlay's value.
+func dropNulls(node any) {
+	list, _ := node.([]any)
+	for _, item := range list {
+		dropNulls(item)
+	}
+	m, _ := node.(map[string]any)
+	for key, value := range m {
+		switch {
+		case value == nil:
+			delete(m, key)
+		case key != "values" && key != "unvalidatedValues" && key != "value":
+			dropNulls(value)
+		}
+	}
+}

@@ -1,0 +1,185 @@
+package config
+
+import (
+	"bytes"
+	"fmt"
+	"maps"
+	"regexp"
+	"slices"
+	"strings"
+	"sync"
+
+	"github.com/distribution/reference"
+	"github.com/santhosh-tekuri/jsonschema/v6"
+	"k8s.io/apimachinery/pkg/util/validation"
+
+	"github.com/mesh-capture/istio-cni/deployments"
+	"github.com/mesh-capture/istio-cni/internal/operator/api"
+	"github.com/mesh-capture/istio-cni/internal/operator/schema"
+	"github.com/mesh-capture/istio-cni/internal/operator/treepath"
+	"github.com/mesh-capture/istio-cni/pkg/capture"
+)
+
+// must is for embedded files, which tests have read before any user does.
+func must[T any](value T, err error) T {
+	if err != nil {
+		panic("the embedded chart's schema is damaged: " + err.Error())
+	}
+	return value
+}
+
+func chartSchemaJSON() []byte {
+	return must(deployments.Charts.ReadFile("charts/istio-cni/values.schema.json"))
+}
+
+// chartValidator applies the rules of the chart's schema that go beyond names and types.
+var chartValidator = sync.OnceValue(func() *jsonschema.Schema {
+	const url = "file:///values.schema.json"
+	compiler := jsonschema.NewCompiler()
+	must(url, compiler.AddResource(url, must(jsonschema.UnmarshalJSON(bytes.NewReader(chartSchemaJSON())))))
+	return must(compiler.Compile(url))
+})
+
+// describe returns what the chart's schema says about the value whose rule is at this URL.
+func describe(schemaURL string) string {
+	_, pointer, _ := strings.Cut(schemaURL, "#/")
+	root, _ := must(jsonschema.UnmarshalJSON(bytes.NewReader(chartSchemaJSON()))).(map[string]any)
+	text, _ := treepath.Lookup[string](root, append(strings.Split(pointer, "/"), "description")...)
+	return text
+}
+
+// resourceShape is what an IstioOperator document may hold.
+var resourceShape = sync.OnceValue(func() *schema.Shape {
+	root := schema.FromType(api.IstioOperator{})
+	root.Fields["status"], root.Open("metadata").Fields["managedFields"] = nil, nil
+	spec := root.Open("spec")
+	spec.Fields["values"], spec.Fields["meshConfig"] = valuesShape(), meshShape()
+	return root
+})
+
+// CNIValueKeys returns the keys of values.cni.
+func CNIValueKeys() []string {
+	return slices.Sorted(maps.Keys(resourceShape().Open("spec", "values", "cni").Fields))
+}
+
+// CaptureValues maps the keys of values.global.proxy that decide what is captured to their settings.
+var CaptureValues = map[string]capture.Setting{
+	"includeIPRanges":      capture.OutboundRanges,
+	"excludeIPRanges":      capture.ExcludeOutboundRanges,
+	"includeInboundPorts":  capture.InboundPorts,
+	"excludeInboundPorts":  capture.ExcludeInboundPorts,
+	"includeOutboundPorts": capture.OutboundPorts,
+	"excludeOutboundPorts": capture.ExcludeOutboundPorts,
+}
+
+// valuesShape is the chart's schema plus the values of Istio's charts that this program reads.
+// All others pass unjudged, unless their key is a near miss of one of these.
+func valuesShape() *schema.Shape {
+	values := must(schema.FromJSONSchema(chartSchemaJSON()))
+	text, flag := schema.Of(schema.String), schema.Of(schema.Boolean)
+	add := func(object, shape *schema.Shape, keys ...string) {
+		for _, key := range keys {
+			object.Fields[key] = shape
+		}
+	}
+	values.Watched = true
+	values.Fields["meshConfig"] = meshShape()
+	add(values, text, "defaultRevision")
+	add(values, nil, "base", "ztunnel", "telemetry", "sidecarInjectorWebhook", "istiodRemote", "revisionTags")
+
+	for _, amounts := range []string{"requests", "limits"} {
+		if quantity := values.Open("cni", "resources", amounts).Rest; quantity != nil {
+			quantity.Check = schema.CheckQuantity
+		}
+	}
+	for _, cni := range []*schema.Shape{values.Open("istio_cni"), values.Open("pilot", "cni")} {
+		cni.Closed = true
+		add(cni, flag, "enabled", "chained")
+		add(cni, &schema.Shape{Types: text.Types, Enum: []string{"", "default", "multus"}}, "provider")
+	}
+	for _, gateway := range GatewayKinds {
+		add(values.Open("gateways", gateway.DefaultName), flag, "enabled")
+	}
+
+	global := values.Open("global")
+	global.Watched = true
+	add(global, text, "istioNamespace")
+	add(global, nil, "network", "logLevel")
+
+	proxy := global.Open("proxy")
+	proxy.Watched = true
+	add(proxy, text, slices.Collect(maps.Keys(CaptureValues))...)
+	add(proxy, flag, "privileged")
+	add(proxy, portShape(), "statusPort")
+	add(proxy, schema.Of(schema.Object), "resources", "seccompProfile")
+
+	proxyInit := global.Open("proxy_init")
+	proxyInit.Watched = true
+	add(proxyInit, text, "image")
+	add(proxyInit, flag, "forceApplyIptables")
+	return values
+}
+
+// meshShape covers the mesh settings that bear on capture. The others are istiod's to judge.
+func meshShape() *schema.Shape {
+	mesh := &schema.Shape{Types: []schema.Type{schema.Object}, Watched: true, Fields: map[string]*schema.Shape{
+		"proxyListenPort": portShape(), "proxyInboundListenPort": portShape(),
+	}}
+	proxy := mesh.Open("defaultConfig")
+	proxy.Watched = true
+	proxy.Fields["interceptionMode"] = &schema.Shape{Types: []schema.Type{schema.String}, Enum: []string{"REDIRECT", "TPROXY", "NONE"}}
+	proxy.Open("proxyMetadata").Rest = schema.Of(schema.String)
+	return mesh
+}
+
+func portShape() *schema.Shape {
+	return &schema.Shape{Types: []schema.Type{schema.Integer}, Check: func(text string) error {
+		if text == "0" { // Istio's "off" or "default"
+			return nil
+		}
+		return new(capture.Config).Set(capture.OutboundPort, strings.TrimSuffix(text, ".0"))
+	}}
+}
+
+var (
+	tagForm         = regexp.MustCompile(`^\w[\w.-]{0,127}$`)
+	gatewayNameForm = regexp.MustCompile(`^[a-z0-9.-]{1,254}$`)
+)
+
+func checkHub(hub string) error {
+	if _, err := reference.WithName(hub + "/image"); err != nil {
+		return fmt.Errorf("%q is not an image registry and path; write it like registry.example.com/mesh, with no scheme, tag or final slash", hub)
+	}
+	return nil
+}
+
+func checkTag(tag string) error {
+	// A digest may follow, as in 1.22.0@sha256:...
+	name, digest, pinned := strings.Cut(tag, "@")
+	if !tagForm.MatchString(name) || pinned && reference.DigestRegexp.FindString(digest) != digest {
+		return fmt.Errorf("%q is not an image tag; use up to 128 letters, digits, dots, dashes and underscores, like 1.22.0", tag)
+	}
+	return nil
+}
+
+func checkLabel(name string) error {
+	if len(validation.IsDNS1123Label(name)) > 0 {
+		return fmt.Errorf("%q is not a DNS label; use up to 63 lower-case letters, digits and inner dashes, like canary or 1-22", name)
+	}
+	return nil
+}
+
+func checkGatewayName(name string) error {
+	if !gatewayNameForm.MatchString(name) {
+		return fmt.Errorf("%q is not a gateway name; use lower-case letters, digits, dots and dashes", name)
+	}
+	return nil
+}
+
+// reasons turns the findings of a Kubernetes validator into an error.
+func reasons(text string, findings []string) error {
+	if len(findings) == 0 {
+		return nil
+	}
+	return fmt.Errorf("%q: %s", text, findings[0])
+}

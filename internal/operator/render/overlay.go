@@ -1,0 +1,176 @@
+package render
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+
+	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
+	"k8s.io/apimachinery/pkg/labels"
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/client-go/kubernetes/scheme"
+
+	"github.com/mesh-capture/istio-cni/internal/operator/api"
+	"github.com/mesh-capture/istio-cni/internal/operator/config"
+	"github.com/mesh-capture/istio-cni/internal/operator/schema"
+	"github.com/mesh-capture/istio-cni/internal/operator/treepath"
+	"github.com/mesh-capture/istio-cni/internal/suggest"
+	"github.com/mesh-capture/istio-cni/internal/yamldoc"
+)
+
+func applyOverlays(cfg *config.Config, part config.Part, objects []*unstructured.Unstructured) error {
+	for i, overlay := range part.K8s.Overlays {
+		at := part.Path.Keys("k8s", "overlays").With(treepath.Index(i))
+		object, err := overlayTarget(overlay, part.Namespace, objects)
+		if err != nil {
+			return cfg.Problem(at, err)
+		}
+		subject := overlay.Kind + " " + overlay.Name
+		soundBefore := checkObject(object) == nil
+		shape := shapeOf(object)
+		for j, patch := range overlay.Patches {
+			if err := applyPatch(object.Object, shape, patch); err != nil {
+				return cfg.Problem(at.Keys("patches").With(treepath.Index(j)), fmt.Errorf("in %s, %w", subject, err))
+			}
+		}
+		if err := checkObject(object); err != nil && soundBefore {
+			return cfg.Problem(at, fmt.Errorf("breaks %s: %w", subject, err))
+		}
+	}
+	return nil
+}
+
+// overlayTarget finds the object by kind and name. The namespace only settles a tie, so that objects
+// which a chart puts elsewhere can be edited too.
+func overlayTarget(overlay api.Overlay, namespace string, objects []*unstructured.Unstructured) (*unstructured.Unstructured, error) {
+	var matches []*unstructured.Unstructured
+	var names []string
+	for _, object := range objects {
+		if object.GetKind() == overlay.Kind && object.GetName() == overlay.Name {
+			matches = append(matches, object)
+		}
+		names = append(names, object.GetKind()+" "+object.GetName())
+	}
+	wanted, found := overlay.Kind+" "+overlay.Name, len(matches)
+	if found > 1 {
+		matches = slices.DeleteFunc(matches, func(o *unstructured.Unstructured) bool { return o.GetNamespace() != namespace })
+	}
+	if len(matches) == 1 {
+		return matches[0], nil
+	}
+	if found > 1 {
+		return nil, fmt.Errorf("%d objects are called %s, and an overlay edits one", found, wanted)
+	}
+	if nearest, ok := suggest.Nearest(wanted, names); ok {
+		return nil, fmt.Errorf("this component has no %s; did you mean %s?", wanted, nearest)
+	}
+	return nil, fmt.Errorf("this component has no %s; it has %s", wanted, strings.Join(names, ", "))
+}
+
+// shapeOf returns the shape of one of Kubernetes' own kinds, or nil.
+func shapeOf(object *unstructured.Unstructured) *schema.Shape {
+	typed, err := scheme.Scheme.New(object.GroupVersionKind())
+	if err != nil {
+		return nil
+	}
+	return schema.FromType(typed)
+}
+
+func applyPatch(object map[string]any, shape *schema.Shape, patch api.Patch) error {
+	if strings.TrimSpace(patch.Path) == "" {
+		return nil
+	}
+	path, err := treepath.Parse(patch.Path)
+	if err != nil {
+		return err
+	}
+	if patch.Value == nil {
+		return path.Delete(object)
+	}
+	shape, bad, err := shape.At(path)
+	if err != nil {
+		return fmt.Errorf("%s: %w", bad, err)
+	}
+	value, err := fit(patch.Value, shape, path)
+	if err != nil {
+		return err
+	}
+	return path.Set(object, value)
+}
+
+// fit returns a copy of a patch's value with the types that its place in the object calls for.
+func fit(value any, shape *schema.Shape, at treepath.Path) (any, error) {
+	data, err := json.Marshal([]any{value})
+	if err != nil {
+		return nil, err
+	}
+	docs, err := yamldoc.Parse("value", data)
+	if err != nil {
+		return nil, err
+	}
+	node := docs[0].Content[0]
+	// Istio's overlays write maps as text. That stays text where the field is, or may be, a string.
+	if text, isText := value.(string); isText && (shape.Is(schema.Object) || shape.Is(schema.Array) || shape == nil && !json.Valid([]byte(text))) {
+		inner, err := yamldoc.Parse("value", []byte(text))
+		if err == nil && len(inner) == 1 && (yamldoc.IsMap(inner[0]) || shape.Is(schema.Array)) {
+			node = inner[0]
+		}
+	}
+	fitted, mistakes := shape.Decode(node, at)
+	if len(mistakes) > 0 {
+		return nil, fmt.Errorf("%s: %w", mistakes[0].Path, mistakes[0].Err)
+	}
+	return fitted, nil
+}
+
+// checkObject finds the damage that well-typed edits can do.
+func checkObject(object *unstructured.Unstructured) error {
+	if object.GetAPIVersion() == "" || object.GetKind() == "" || object.GetName() == "" {
+		return errors.New("it needs an apiVersion, a kind and a name")
+	}
+	if !slices.Contains([]string{"DaemonSet", "Deployment", "StatefulSet"}, object.GetKind()) {
+		return nil
+	}
+	var pod corev1.PodTemplateSpec
+	node, _ := podPath.Get(object.Object)
+	if err := runtime.DefaultUnstructuredConverter.FromUnstructured(fields(node), &pod); err != nil {
+		return err
+	}
+	if len(pod.Spec.Containers) == 0 {
+		return errors.New("its pods need a container")
+	}
+	selector, _, _ := unstructured.NestedStringMap(object.Object, "spec", "selector", "matchLabels")
+	if _, has := specPath.Keys("selector").Get(object.Object); !has {
+		return errors.New("it needs a selector")
+	} else if !labels.SelectorFromValidatedSet(selector).Matches(labels.Set(pod.Labels)) {
+		return fmt.Errorf("its pods need the labels of its selector, %s", labels.Set(selector))
+	}
+	seen := map[string]bool{}
+	for _, c := range slices.Concat(pod.Spec.InitContainers, pod.Spec.Containers) {
+		if c.Name == "" || c.Image == "" || seen[c.Name] {
+			return errors.New("each container needs an image and a name of its own")
+		}
+		seen[c.Name] = true
+		if err := checkContainer(c, pod.Spec.Volumes, object.GetKind() == "StatefulSet"); err != nil {
+			return fmt.Errorf("container %s %w", c.Name, err)
+		}
+	}
+	return nil
+}
+
+func checkContainer(c corev1.Container, volumes []corev1.Volume, hasClaims bool) error {
+	for _, variable := range c.Env {
+		if variable.Name == "" || variable.Value != "" && variable.ValueFrom != nil {
+			return fmt.Errorf("has a variable %q, which needs a name and either value or valueFrom", variable.Name)
+		}
+	}
+	for _, mount := range c.VolumeMounts {
+		if !hasClaims && !slices.ContainsFunc(volumes, func(v corev1.Volume) bool { return v.Name == mount.Name }) {
+			return fmt.Errorf("mounts the volume %q, which the pod does not have", mount.Name)
+		}
+	}
+	return nil
+}
