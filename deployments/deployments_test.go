@@ -1,0 +1,90 @@
+package deployments
+
+import (
+	"io/fs"
+	"os"
+	"regexp"
+	"strings"
+	"testing"
+
+	"sigs.k8s.io/yaml"
+
+	"github.com/mesh-capture/istio-cni/internal/version"
+)
+
+func read(t *testing.T, name string) string {
+	t.Helper()
+	data, err := Charts.ReadFile(name)
+	if err != nil {
+		t.Fatal(err)
+	}
+	return string(data)
+}
+
+func parse[T any](t *testing.T, text string) (out T) {
+	t.Helper()
+	if err := yaml.Unmarshal([]byte(text), &out); err != nil {
+		t.Fatal(err)
+	}
+	return out
+}
+
+func TestChartsHaveTheReleasesVersion(t *testing.T) {
+	files, err := fs.Glob(Charts, "charts/*/Chart.yaml")
+	if err != nil || len(files) == 0 {
+		t.Fatalf("no charts: %v", err)
+	}
+	for _, file := range files {
+		chart := parse[struct{ Version, AppVersion string }](t, read(t, file))
+		expect(t, file, []string{chart.Version, chart.AppVersion}, []string{version.Version, version.Version})
+	}
+}
+
+func TestValuesFileShowsTheDefaults(t *testing.T) {
+	shown, defaults := read(t, chartDir+"/values.yaml"), read(t, chartDir+"/files/defaults.yaml")
+	if set := parse[map[string]any](t, shown); len(set) > 0 {
+		t.Errorf("values.yaml sets %v, which no preset could then change", set)
+	}
+	uncommented := regexp.MustCompile(`(?m)^# `).ReplaceAllString(shown, "")
+	expect(t, "values.yaml, uncommented", parse[map[string]any](t, uncommented), parse[map[string]any](t, defaults))
+	expect(t, "the chart given its own defaults", render(t, uncommented), render(t, ""))
+}
+
+type schema struct {
+	Ref        string            `json:"$ref"`
+	Defs       map[string]schema `json:"$defs"`
+	Properties map[string]schema
+}
+
+func TestEveryValueIsTypedAndDocumented(t *testing.T) {
+	root := parse[schema](t, read(t, chartDir+"/values.schema.json"))
+	manual, err := os.ReadFile("../docs/values.md")
+	if err != nil {
+		t.Fatal(err)
+	}
+	var walk func(prefix string, values map[string]any, s schema)
+	walk = func(prefix string, values map[string]any, s schema) {
+		for key, value := range values {
+			property, ok := s.Properties[key]
+			if !ok {
+				t.Errorf("the schema lacks %s%s", prefix, key)
+			}
+			if name, ok := strings.CutPrefix(property.Ref, "#/$defs/"); ok {
+				property = root.Defs[name]
+			}
+			documented := strings.Contains(string(manual), "`"+prefix+key+"`")
+			if nested, ok := value.(map[string]any); ok && !documented && len(nested) > 0 {
+				walk(prefix+key+".", nested, property)
+			} else if !documented {
+				t.Errorf("docs/values.md lacks %s%s", prefix, key)
+			}
+		}
+	}
+	walk("", parse[map[string]any](t, read(t, chartDir+"/files/defaults.yaml")), root)
+
+	for key, property := range root.Properties {
+		if key != "cni" {
+			expect(t, "the schema of cni."+key, root.Properties["cni"].Properties[key], property)
+		}
+	}
+}
