@@ -1,0 +1,15 @@
+PREFIX    ?= /usr/local
+PLATFORMS ?= linux-amd64 linux-arm64 darwin-amd64 darwin-arm64
+
+.PHONY: dist install
+
+dist: $(PLATFORMS:%=bin/%) ## Write release archives, packaged charts and checksums to dist/
+	@hack/dist $(VERSION) $(PLATFORMS)
+
+# Only the operator is of use on a Mac.
+bin/darwin-%: FORCE
+	CGO_ENABLED=0 GOOS=darwin GOARCH=$* go build -ldflags '$(LDFLAGS)' -o $@/ ./cmd/istio-operator
+
+install: build ## Copy the binaries to PREFIX/bin (default /usr/local; DESTDIR)
+	install -d '$(DESTDIR)$(PREFIX)/bin'
+	install -m 755 $(COMMANDS:%=bin/%) '$(DESTDIR)$(PREFIX)/bin'
