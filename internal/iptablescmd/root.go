@@ -39,7 +39,7 @@ func Run(ctx context.Context, args []string, world World) int {
 	}
 	root := programCommand(world)
 	root.Version, root.SilenceUsage, root.SilenceErrors = version.String(), true, true
-	root.AddCommand(&cobra.Command{
+	root.AddCommand(explainCommand(world), inspectCommand(world), &cobra.Command{
 		Use: "version", Short: "Print the version", Args: cobra.NoArgs,
 		Run: func(*cobra.Command, []string) { fmt.Fprintln(world.Stdout, "istio-iptables", version.String()) },
 	})

@@ -2,7 +2,10 @@
 // about it looks like a mistake. It has its own pod type because linking Kubernetes' would slow every ADD.
 package sidecar
 
-import "slices"
+import (
+	"maps"
+	"slices"
+)
 
 // The containers that istiod injects.
 const (
@@ -123,4 +126,15 @@ func trimmed(containers []Container) []Container {
 		kept = append(kept, slim)
 	}
 	return kept
+}
+
+// Injected returns the pod with what injection adds and Decide looks for, where that is missing.
+func (p Pod) Injected() Pod {
+	annotations := map[string]string{Status: "{}"}
+	maps.Copy(annotations, p.Metadata.Annotations)
+	p.Metadata.Annotations = annotations
+	if _, ok := p.Container(ProxyContainer); !ok {
+		p.Spec.Containers = append(slices.Clip(p.Spec.Containers), Container{Name: ProxyContainer})
+	}
+	return p
 }
