@@ -18,10 +18,6 @@ import (
 	"github.com/mesh-capture/istio-cni/internal/operator/render"
 )
 
-func (a *app) addOfflineCommands(_, manifest *cobra.Command) {
-	manifest.AddCommand(a.generateCommand())
-}
-
 func (a *app) generateCommand() *cobra.Command {
 	var (
 		input           inputFlags

@@ -90,8 +90,8 @@ func (a *app) root() *cobra.Command {
 	flags.BoolVar(&a.dryRun, "dry-run", false, "show what would be done and write nothing")
 
 	manifest := group("manifest", "Generate, compare and convert manifests")
-	root.AddCommand(manifest, a.versionCommand())
-	a.addOfflineCommands(root, manifest)
+	manifest.AddCommand(a.generateCommand(), a.diffCommand(), a.migrateCommand(), a.valuesCommand())
+	root.AddCommand(manifest, a.profileCommand(), a.validateCommand(), a.injectCommand(), a.versionCommand())
 	a.addClusterCommands(root, manifest)
 	return root
 }

@@ -1,0 +1,74 @@
+package cli
+
+import (
+	"errors"
+	"fmt"
+	"strings"
+
+	"github.com/spf13/cobra"
+	"go.yaml.in/yaml/v3"
+
+	"github.com/mesh-capture/istio-cni/internal/operator/api"
+	"github.com/mesh-capture/istio-cni/internal/operator/config"
+	"github.com/mesh-capture/istio-cni/internal/workload"
+	"github.com/mesh-capture/istio-cni/internal/yamldoc"
+)
+
+func (a *app) validateCommand() *cobra.Command {
+	var input inputFlags
+	cmd := &cobra.Command{
+		Use:     "validate -f FILE",
+		Aliases: []string{"v"},
+		Short:   "Check IstioOperator files as they are written, with no cluster",
+		Long: `Check IstioOperator files as they are written, with no cluster. Other kinds of object pass.
+Whether an overlay fits its object shows only once the charts are rendered: use manifest generate.`,
+		RunE: func(_ *cobra.Command, args []string) error {
+			files, err := a.readFiles(append(input.files, args...))
+			if err != nil {
+				return err
+			}
+			if len(files) == 0 {
+				return errors.New("name a file with -f, or standard input with -f -")
+			}
+			var errs []error
+			for _, file := range files {
+				errs = append(errs, a.validateFile(file))
+			}
+			return errors.Join(errs...)
+		},
+	}
+	input.registerFiles(cmd, "filename", "f")
+	cmd.Flags().Lookup("filename").Usage = "a file to check, or - for standard input"
+	return cmd
+}
+
+func (a *app) validateFile(file config.Source) error {
+	docs, err := yamldoc.Parse(file.Name, file.Data)
+	if err != nil {
+		return err
+	}
+	var resources []*yaml.Node
+	for _, doc := range workload.Objects(docs) {
+		// Either half marks the resource, so that a slip in the other is reported rather than passed.
+		kind := yamldoc.Text(doc, "kind")
+		if kind == "" || strings.EqualFold(kind, api.Kind) || strings.HasPrefix(yamldoc.Text(doc, "apiVersion"), api.Group) {
+			resources = append(resources, doc)
+		}
+	}
+	switch {
+	case len(docs) == 0:
+		return errors.New(file.Name + ": holds no resource")
+	case len(resources) == 0:
+		fmt.Fprintf(a.Out, "%s holds no %s; nothing was checked\n", file.Name, api.Kind)
+		return nil
+	case len(resources) > 1:
+		return config.SecondResource(file.Name, resources[1])
+	}
+	cfg, err := config.AsWritten(false, config.Document{Source: file.Name, Node: resources[0]})
+	if err != nil {
+		return err
+	}
+	a.printWarnings(cfg.Warnings)
+	fmt.Fprintln(a.Out, file.Name, "is valid")
+	return nil
+}
