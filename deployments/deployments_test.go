@@ -1,8 +1,10 @@
 package deployments
 
 import (
+	"errors"
 	"io/fs"
 	"os"
+	"os/exec"
 	"regexp"
 	"strings"
 	"testing"
@@ -48,6 +50,25 @@ func TestValuesFileShowsTheDefaults(t *testing.T) {
 	uncommented := regexp.MustCompile(`(?m)^# `).ReplaceAllString(shown, "")
 	expect(t, "values.yaml, uncommented", parse[map[string]any](t, uncommented), parse[map[string]any](t, defaults))
 	expect(t, "the chart given its own defaults", render(t, uncommented), render(t, ""))
+}
+
+func TestPackagedChartRendersAsItsDirectory(t *testing.T) {
+	dist := t.TempDir()
+	pack := exec.Command("../hack/dist", version.Version)
+	pack.Env = append(os.Environ(), "DIST="+dist)
+	verify := exec.Command("sha256sum", "--check", "--strict", "SHA256SUMS")
+	verify.Dir = dist
+	for _, cmd := range []*exec.Cmd{pack, verify} {
+		if out, err := cmd.CombinedOutput(); err != nil {
+			t.Fatalf("%v: %v\n%s", cmd, err, out)
+		}
+	}
+	want, wantErr := helm(t, "", "template", chartDir)
+	got, err := helm(t, "", "template", dist+"/cni-"+version.Version+".tgz")
+	if err := errors.Join(wantErr, err); err != nil {
+		t.Fatal(err)
+	}
+	expect(t, "the packaged chart", got, want)
 }
 
 type schema struct {

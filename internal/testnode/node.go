@@ -204,27 +204,6 @@ func (n *Node) Dial(ctx context.Context, network, address string) (conn net.Conn
 	return conn, err
 }
 
-// PauseAPIServer freezes the API server, as an outage would, until resume is called or the test ends.
-func (n *Node) PauseAPIServer(t testing.TB) (resume func()) {
-	t.Helper()
-	return n.Pause(t, strings.TrimSpace(n.Run(t, "cat", "/run/kube-apiserver.pid")))
-}
-
-// Pause freezes a process, by its id in the node, until resume is called or the test ends.
-func (n *Node) Pause(t testing.TB, pid string) (resume func()) {
-	t.Helper()
-	n.Run(t, "busybox", "kill", "-STOP", pid)
-	resume = sync.OnceFunc(func() { n.Try("busybox", "kill", "-CONT", pid) }) // it may be gone
-	t.Cleanup(resume)
-	return resume
-}
-
-// Kill ends a process, by its id in the node, with no warning.
-func (n *Node) Kill(t testing.TB, pid string) {
-	t.Helper()
-	n.Run(t, "busybox", "kill", "-KILL", pid)
-}
-
 func check(t testing.TB, err error) {
 	t.Helper()
 	if err != nil {

@@ -1,13 +1,10 @@
 package main
 
 import (
-	"encoding/binary"
 	"io"
 	"net"
-	"net/netip"
-	"unsafe"
 
-	"golang.org/x/sys/unix"
+	"github.com/mesh-capture/istio-cni/internal/validate"
 )
 
 // An answer is what a listener says to a connection.
@@ -17,7 +14,7 @@ func named(name string) answer { return func(*net.TCPConn) string { return name 
 
 func captured(name string) answer {
 	return func(conn *net.TCPConn) string {
-		dialled, err := originalDestination(conn)
+		dialled, err := validate.OriginalDestination(conn)
 		if err != nil {
 			return name + " " + err.Error()
 		}
@@ -60,32 +57,4 @@ func serveUDP(name, address string) error {
 		}
 	}()
 	return nil
-}
-
-// originalDestination asks the kernel, as Envoy does, where a redirected connection was going.
-func originalDestination(conn *net.TCPConn) (netip.AddrPort, error) {
-	raw, err := conn.SyscallConn()
-	if err != nil {
-		return netip.AddrPort{}, err
-	}
-	level, from, to := unix.SOL_IPV6, 8, 24 // where the address lies in a sockaddr_in6
-	if conn.LocalAddr().(*net.TCPAddr).IP.To4() != nil {
-		level, from, to = unix.SOL_IP, 4, 8
-	}
-	var (
-		sockaddr [unix.SizeofSockaddrInet6]byte
-		size     = uint32(len(sockaddr))
-		errno    unix.Errno
-	)
-	if err := raw.Control(func(fd uintptr) {
-		_, _, errno = unix.Syscall6(unix.SYS_GETSOCKOPT, fd, uintptr(level), unix.SO_ORIGINAL_DST,
-			uintptr(unsafe.Pointer(&sockaddr)), uintptr(unsafe.Pointer(&size)), 0)
-	}); err != nil {
-		return netip.AddrPort{}, err
-	}
-	if errno != 0 {
-		return netip.AddrPort{}, errno
-	}
-	address, _ := netip.AddrFromSlice(sockaddr[from:to])
-	return netip.AddrPortFrom(address, binary.BigEndian.Uint16(sockaddr[2:])), nil
 }
