@@ -4,6 +4,8 @@
 // It lives in its own network, mount, PID, UTS, IPC and cgroup namespaces, so several can run at once
 // and no packet leaves it. It sees the machine's files, except that /etc, /opt, /run, /var/lib and
 // /var/log are its own. It has no kube-proxy and no DNS: only the kubernetes Service works.
+//
+// It is proven on cgroup v1 and hybrid machines. Its path for cgroup v2 is written but untested.
 package testnode
 
 import (
@@ -128,15 +130,15 @@ func requirements(t testing.TB) string {
 			path = append(path, dir)
 		}
 	}
-	for what, probe := range map[string]string{
-		"namespaces of its own": "true",
-		"IPv6":                  "test -d /proc/sys/net/ipv6",
-		"overlayfs":             "grep -qw overlay /proc/filesystems || modprobe overlay",
-		"writable cgroups":      "test -w /sys/fs/cgroup/memory/cgroup.procs -o -w /sys/fs/cgroup/cgroup.procs",
+	for _, need := range []struct{ what, probe string }{
+		{"namespaces of its own", "true"},
+		{"IPv6", "test -d /proc/sys/net/ipv6"},
+		{"overlayfs", "grep -qw overlay /proc/filesystems || modprobe --dry-run overlay"},
+		{"writable cgroups", "test -w /sys/fs/cgroup/memory/cgroup.procs -o -w /sys/fs/cgroup/cgroup.procs"},
 	} {
-		cmd := exec.Command("unshare", "--net", "--mount", "--pid", "--uts", "--ipc", "--cgroup", "--fork", "sh", "-c", probe)
+		cmd := exec.Command("unshare", "--net", "--mount", "--pid", "--uts", "--ipc", "--cgroup", "--fork", "sh", "-c", need.probe)
 		if out, err := cmd.CombinedOutput(); err != nil {
-			testenv.Skip(t, fmt.Sprintf("a test node needs %s; use a virtual machine or a privileged container (%v %s)", what, err, bytes.TrimSpace(out)))
+			testenv.Skip(t, fmt.Sprintf("a test node needs %s; use a virtual machine or a privileged container (%v %s)", need.what, err, bytes.TrimSpace(out)))
 		}
 	}
 	return strings.Join(path, ":")
