@@ -52,7 +52,12 @@ type File struct {
 	Err error
 	// Entries are its istio-cni entries.
 	Entries []json.RawMessage
+	// Plugins are the types of its other plugins.
+	Plugins []string
 }
+
+// Ours reports whether the whole file is the agent's.
+func (f File) Ours() bool { return f.Kind == Sibling || f.Kind == Standalone }
 
 // IsConfig reports whether runtimes consider a file of this name.
 func IsConfig(name string) bool {
@@ -88,14 +93,9 @@ func (f *File) parseSingle() {
 		f.Kind, f.Entries = Standalone, []json.RawMessage{f.Data}
 		return
 	}
-	conf, err := libcni.NetworkPluginConfFromBytes(f.Data)
-	switch {
-	case err != nil:
-		f.Err = err
-	case isMultus(conf):
-		f.Kind = Multus
-	default:
-		f.Kind = Single
+	var conf *libcni.PluginConfig
+	if conf, f.Err = libcni.NetworkPluginConfFromBytes(f.Data); f.Err == nil {
+		f.holds(Single, conf)
 	}
 }
 
@@ -120,18 +120,19 @@ func (f *File) parseList() {
 	if err == nil {
 		list, err = libcni.NetworkConfFromBytes(bare)
 	}
-	switch {
-	case err != nil:
-		f.Err = err
-	case slices.ContainsFunc(list.Plugins, isMultus):
-		f.Kind = Multus
-	default:
-		f.Kind = List
+	if f.Err = err; err == nil {
+		f.holds(List, list.Plugins...)
 	}
 }
 
-func isMultus(plugin *libcni.PluginConfig) bool {
-	return plugin.Network.Type == "multus" || plugin.Network.Type == "multus-shim"
+func (f *File) holds(kind Kind, plugins ...*libcni.PluginConfig) {
+	f.Kind = kind
+	for _, plugin := range plugins {
+		f.Plugins = append(f.Plugins, plugin.Network.Type)
+		if plugin.Network.Type == "multus" || plugin.Network.Type == "multus-shim" {
+			f.Kind = Multus
+		}
+	}
 }
 
 // generated is a list that we write whole.

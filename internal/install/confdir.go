@@ -82,7 +82,7 @@ func (c Config) StandaloneName() string { return cmp.Or(c.ConfName, DefaultStand
 
 // Primary picks the file whose network the entry joins. The error says why there is none to join.
 func (c Config) Primary(files []ConfFile) (ConfFile, error) {
-	others := slices.DeleteFunc(slices.Clone(files), func(f ConfFile) bool { return isOurs(f) })
+	others := slices.DeleteFunc(slices.Clone(files), ConfFile.Ours)
 	at := 0
 	if c.ConfName != "" {
 		if at = slices.IndexFunc(others, func(f ConfFile) bool { return f.Name == c.ConfName }); at < 0 {
@@ -104,5 +104,3 @@ func (c Config) Primary(files []ConfFile) (ConfFile, error) {
 		return primary, nil
 	}
 }
-
-func isOurs(f ConfFile) bool { return f.Kind == cniconf.Sibling || f.Kind == cniconf.Standalone }

@@ -73,11 +73,11 @@ func (c Config) plan(files []ConfFile) plan {
 		}
 	}
 	for _, f := range files {
-		if isOurs(f) && f.Name != carrier {
+		if f.Ours() && f.Name != carrier {
 			p.tidy = append(p.tidy, c.maintain(f, primary, files)...)
 		}
 	}
-	if first := slices.IndexFunc(files, func(f ConfFile) bool { return !isOurs(f) }); err == nil && files[first].Name != primary.Name {
+	if first := slices.IndexFunc(files, func(f ConfFile) bool { return !f.Ours() }); err == nil && files[first].Name != primary.Name {
 		p.warning = fmt.Sprintf("the entry goes with %s, as cniConfFileName says, but the runtime uses %s; unless that delegates to it, no pod is captured: clear cniConfFileName",
 			c.hostPath(primary.Name), files[first].Name)
 	}
@@ -120,7 +120,7 @@ func (c Config) own(name string, content []byte, files []ConfFile) (*change, err
 	if at := slices.IndexFunc(files, func(f ConfFile) bool { return f.Name == name }); at >= 0 {
 		f := files[at]
 		mangled := f.Kind == cniconf.Damaged && f.Data != nil && strings.Contains(name, entry.Type)
-		if !isOurs(f) && !mangled {
+		if !f.Ours() && !mangled {
 			return nil, fmt.Errorf("%s is left alone because it is not ours; give cniConfFileName a name of its own, or set chained=true to join that network", c.hostPath(name))
 		}
 		ch.path = f.Path
@@ -145,7 +145,7 @@ func (c Config) planStandalone(files []ConfFile) plan {
 func removals(files []ConfFile) []change {
 	var changes []change
 	for _, f := range files {
-		if isOurs(f) {
+		if f.Ours() {
 			changes = append(changes, discarding(f))
 		} else if after, err := cniconf.Remove(f.Data); err == nil && len(f.Entries) > 0 {
 			changes = append(changes, change{splice, f.Name, f.Path, f.Data, after, "took the entry out of"})

@@ -72,6 +72,9 @@ func (c *Cache) All() ([]*Pod, bool) {
 
 // Get returns a pod from the cache, or else from the API server.
 func (c *Cache) Get(ctx context.Context, ref agentapi.PodRef) (*Pod, error) {
+	if ref.Namespace == "" || ref.Name == "" {
+		return nil, fmt.Errorf("%q does not name a pod; write it as NAMESPACE/POD", ref)
+	}
 	c.mu.Lock()
 	cached := c.pods[ref.String()]
 	c.mu.Unlock()

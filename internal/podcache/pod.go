@@ -21,6 +21,8 @@ type Pod struct {
 	Marked, Labelled bool
 	// StatusAddedLater is whether someone other than its creator wrote sidecar.Status.
 	StatusAddedLater bool
+	// UserNamespace is whether it has hostUsers: false.
+	UserNamespace bool
 
 	// Over is whether it has finished or is being deleted.
 	Over bool
@@ -87,6 +89,7 @@ type rest struct {
 		ManagedFields []struct{ FieldsV1 json.RawMessage }
 	}
 	Spec struct {
+		HostUsers      *bool
 		InitContainers []struct{ Name, RestartPolicy string }
 	}
 	Status struct {
@@ -110,6 +113,7 @@ func (d *decoded) UnmarshalJSON(data []byte) error {
 		ResourceVersion: r.Metadata.ResourceVersion,
 		Workload:        "Pod/" + whole.Metadata.Name,
 		Over:            r.Metadata.DeletionTimestamp != "" || r.Status.Phase == "Succeeded" || r.Status.Phase == "Failed",
+		UserNamespace:   r.Spec.HostUsers != nil && !*r.Spec.HostUsers,
 		Starting:        r.starting(),
 	}
 	for key := range whole.Metadata.Annotations {
