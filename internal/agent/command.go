@@ -3,10 +3,13 @@
 package agent
 
 import (
+	"errors"
 	"fmt"
+	"io"
 
 	"github.com/spf13/cobra"
 
+	"github.com/mesh-capture/istio-cni/internal/doctor"
 	"github.com/mesh-capture/istio-cni/internal/install"
 	"github.com/mesh-capture/istio-cni/internal/version"
 )
@@ -37,7 +40,7 @@ func Command(env Environment) *cobra.Command {
 		},
 	}
 	s.addFlags(root.PersistentFlags())
-	root.AddCommand(uninstallCommand(&s, env), &cobra.Command{
+	root.AddCommand(uninstallCommand(&s, env), doctorCommand(&s, env), &cobra.Command{
 		Use:   "version",
 		Short: "Print the version",
 		Args:  cobra.NoArgs,
@@ -67,10 +70,42 @@ func uninstallCommand(s *settings, env Environment) *cobra.Command {
 			if err := install.Uninstall(s.install, purge, func(what string) { fmt.Fprintln(out, what) }); err != nil {
 				return err
 			}
+			if purge {
+				if err := s.repair.Purge(); err != nil {
+					return err
+				}
+			}
 			fmt.Fprintln(out, "istio-cni is not in this node's CNI configuration")
 			return nil
 		},
 	}
 	cmd.Flags().BoolVar(&purge, "purge", false, "also remove the plugin's binary and log; runtimes need the binary to delete the pods that it added, so drain the node first")
+	return cmd
+}
+
+func doctorCommand(s *settings, env Environment) *cobra.Command {
+	var output string
+	cmd := &cobra.Command{
+		Use:   "doctor",
+		Short: "Check that this node captures its mesh pods",
+		Long: "Check that this node captures its mesh pods, and give a remedy for each fault. Run it in the\n" +
+			"node's agent pod with kubectl exec. It changes nothing, and exits 1 if a check fails.",
+		Args: cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			write := map[string]func(doctor.Report, io.Writer) error{"text": doctor.Report.WriteText, "json": doctor.Report.WriteJSON}[output]
+			if write == nil {
+				return fmt.Errorf("--output: %q is not a format; use text or json", output)
+			}
+			if err := s.resolve(cmd.Root().PersistentFlags(), env); err != nil {
+				return err
+			}
+			if err := s.checkForAgent(); err != nil {
+				return err
+			}
+			report := doctor.Examine(cmd.Context(), doctor.Config{Install: s.install, Repair: s.repair, Keys: s.repairPods.Keys, HealthPort: s.healthPort})
+			return errors.Join(write(report, cmd.OutOrStdout()), report.Err())
+		},
+	}
+	cmd.Flags().StringVarP(&output, "output", "o", "text", "text or json")
 	return cmd
 }

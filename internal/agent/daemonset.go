@@ -88,6 +88,13 @@ func (d *daemonSet) see(object *daemonSetObject) {
 func (d *daemonSet) Failed(err error) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
+	if err == nil {
+		level := slog.LevelDebug
+		if d.denied {
+			level, d.denied = slog.LevelInfo, false
+		}
+		d.log.Log(context.Background(), level, "watching DaemonSet "+d.namespace+"/"+daemonSetName)
+	}
 	if kubeclient.Code(err) != http.StatusForbidden || d.known {
 		return
 	}

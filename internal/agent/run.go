@@ -11,6 +11,7 @@ import (
 	"github.com/mesh-capture/istio-cni/internal/kubeclient"
 	"github.com/mesh-capture/istio-cni/internal/logging"
 	"github.com/mesh-capture/istio-cni/internal/podcache"
+	"github.com/mesh-capture/istio-cni/internal/repair"
 	"github.com/mesh-capture/istio-cni/internal/version"
 )
 
@@ -38,7 +39,7 @@ func run(ctx context.Context, s settings, loggers *logging.Loggers) error {
 	a.health = newHealth(a.log, a.metrics)
 	a.pods = podcache.New(a.client, podcache.Options{Node: s.repair.Node, Keys: s.repairPods.Keys}, a.log)
 	a.daemonSet = newDaemonSet(a.client, s, a.log)
-	a.handler = &handler{pods: a.pods, metrics: a.metrics, log: loggers.ScopeAt("cni-plugin", "cni-agent")}
+	a.handler = &handler{pods: a.pods, procDir: s.repair.ProcDir, metrics: a.metrics, log: loggers.ScopeAt("cni-plugin", "cni-agent")}
 	a.log.Info("install-cni is starting", "version", version.String(), "node", s.repair.Node, "backend", s.repair.Backend)
 	if s.entryTemplate != "" || s.entryTemplateFile != "" {
 		a.log.Warn("CNI_NETWORK_CONFIG and CNI_NETWORK_CONFIG_FILE have no effect; set EXCLUDE_NAMESPACES and the other variables instead")
@@ -54,6 +55,7 @@ func run(ctx context.Context, s settings, loggers *logging.Loggers) error {
 	}
 	tasks.Go(func() { a.pods.Run(background) })
 	tasks.Go(func() { a.daemonSet.run(background) })
+	a.handler.repair = a.newRepair(background, &tasks, loggers.ScopeAt("repair", "cni-agent"))
 
 	err := a.keepNode(ctx)
 	if errors.Is(err, install.ErrDismissed) {
@@ -112,4 +114,28 @@ func (a *agent) keepNode(ctx context.Context) error {
 	return nil
 }
 
-func (a *agent) startRepair(context.Context) (stop func()) { return func() {} }
+// newRepair returns nil if repair is off.
+func (a *agent) newRepair(ctx context.Context, tasks *sync.WaitGroup, log *slog.Logger) *repair.Controller {
+	if !a.repairEnabled {
+		return nil
+	}
+	pods := a.pods
+	// The plugin's lookups need every pod, so repair's selectors take a watch of their own.
+	if a.repairPods.Labels != "" || a.repairPods.Fields != "" {
+		pods = podcache.New(a.client, a.repairPods, log)
+		tasks.Go(func() { pods.Run(ctx) })
+	}
+	return repair.New(a.repair, a.client, pods, a.health.installed, a.metrics.registry, log)
+}
+
+func (a *agent) startRepair(ctx context.Context) (stop func()) {
+	ctx, cancel := context.WithCancel(ctx)
+	var running sync.WaitGroup
+	if a.handler.repair != nil {
+		running.Go(func() { a.handler.repair.Run(ctx) })
+	}
+	return func() {
+		cancel()
+		running.Wait()
+	}
+}

@@ -21,6 +21,7 @@ import (
 	"github.com/mesh-capture/istio-cni/internal/install"
 	"github.com/mesh-capture/istio-cni/internal/logging"
 	"github.com/mesh-capture/istio-cni/internal/podcache"
+	"github.com/mesh-capture/istio-cni/internal/podnet"
 	"github.com/mesh-capture/istio-cni/internal/repair"
 	"github.com/mesh-capture/istio-cni/internal/sidecar"
 )
@@ -41,7 +42,7 @@ type settings struct {
 	// repairPods selects the pods that repair looks at.
 	repairPods podcache.Options
 
-	podName, procDir, debugAddress     string
+	podName, debugAddress              string
 	healthPort, metricsPort, debugPort int
 	repairEnabled                      bool
 
@@ -62,7 +63,7 @@ func (s *settings) addFlags(f *pflag.FlagSet) {
 	f.StringVar(&in.HostConfDir, "cni-net-dir", "/etc/cni/net.d", "the CNI configuration directory, as the node sees it")
 	f.StringVar(&in.HostBinDir, "cni-bin-dir", "/opt/cni/bin", "the CNI binary directory, as the node sees it")
 	f.StringVar(&in.SourceDir, "cni-bin-source-dir", "/opt/cni/bin", "the programs to install")
-	f.StringVar(&s.procDir, "mounted-proc-dir", "/host/proc", "the node's /proc, through which pods' namespaces are found")
+	f.StringVar(&r.ProcDir, "mounted-proc-dir", "/host/proc", "the node's /proc, through which pods' namespaces are found")
 	f.StringVar(&s.serviceAccountDir, "service-account-dir", "/var/run/secrets/kubernetes.io/serviceaccount", "holds the token and ca.crt")
 	f.StringVar(&in.Entry.RunDir, "cni-agent-run-dir", entry.DefaultRunDir, "holds the socket, kubeconfig and log; the same path on the node and here")
 	f.StringVar(&in.ConfName, "cni-conf-name", "", "the file to edit, or to create when not chained (default: the one that the runtime uses)")
@@ -143,9 +144,9 @@ func (s *settings) resolve(flags *pflag.FlagSet, env Environment) error {
 	hostname, _ := os.Hostname() // an empty name is refused below
 	s.podName = cmp.Or(env.get("POD_NAME"), hostname)
 	r.Node = cmp.Or(r.Node, env.get("NODE_NAME"), env.get("KUBERNETES_NODE_NAME"), hostname)
-	r.Excluded, r.Backend, r.RunDir = in.Entry.ExcludeNamespaces, in.Entry.Backend, in.Entry.RunDir
+	r.Excluded, r.Backend, r.RunDir = in.Entry.ExcludeNamespaces, podnet.Backend(in.Entry.Backend), in.Entry.RunDir
 	if in.Entry.NativeNftables {
-		r.Backend = "nftables"
+		r.Backend = podnet.Nftables
 	}
 	switch {
 	case s.inPlace:

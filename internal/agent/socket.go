@@ -3,6 +3,7 @@ package agent
 import (
 	"context"
 	"errors"
+	"fmt"
 	"log/slog"
 	"os"
 	"path/filepath"
@@ -10,6 +11,8 @@ import (
 
 	"github.com/mesh-capture/istio-cni/internal/agentapi"
 	"github.com/mesh-capture/istio-cni/internal/podcache"
+	"github.com/mesh-capture/istio-cni/internal/repair"
+	"github.com/mesh-capture/istio-cni/internal/sandbox"
 	"github.com/mesh-capture/istio-cni/internal/sidecar"
 )
 
@@ -48,8 +51,11 @@ func (s *socket) close() {
 // handler answers the plugin and istio-iptables inspect.
 type handler struct {
 	pods    *podcache.Cache
+	procDir string
 	metrics *metrics
 	log     *slog.Logger
+	// repair is nil when it is off.
+	repair *repair.Controller
 }
 
 func (h *handler) Pod(ctx context.Context, ref agentapi.PodRef) (sidecar.Pod, error) {
@@ -60,12 +66,31 @@ func (h *handler) Pod(ctx context.Context, ref agentapi.PodRef) (sidecar.Pod, er
 	return pod.Pod, nil
 }
 
-func (h *handler) Locate(context.Context, agentapi.PodRef) (agentapi.Located, error) {
-	return agentapi.Located{}, errors.ErrUnsupported
+func (h *handler) Locate(ctx context.Context, ref agentapi.PodRef) (agentapi.Located, error) {
+	pod, err := h.Pod(ctx, ref)
+	if err != nil {
+		return agentapi.Located{}, err
+	}
+	index, err := sandbox.Scan(h.procDir)
+	if err != nil {
+		return agentapi.Located{}, err
+	}
+	box, err := index.Open(pod)
+	if errors.Is(err, sandbox.ErrNone) {
+		err = fmt.Errorf("%w; ask the agent on the node that kubectl get pod -o wide shows", err)
+	}
+	if err != nil {
+		return agentapi.Located{}, fmt.Errorf("pod %s: %w", ref, err)
+	}
+	defer box.Close()
+	return agentapi.Located{Pod: pod, Netns: box.SharedPath}, nil
 }
 
 func (h *handler) Report(r agentapi.Report) {
 	h.metrics.countAdd(r)
+	if h.repair != nil {
+		h.repair.Heard(r)
+	}
 	level := slog.LevelInfo
 	if r.Result == agentapi.Failed {
 		level = slog.LevelError

@@ -2,7 +2,11 @@
 // one is not, and cures it in the configured way. It only ever adds rules where there are none.
 package repair
 
-import "time"
+import (
+	"time"
+
+	"github.com/mesh-capture/istio-cni/internal/podnet"
+)
 
 // Mode is what is done to a pod without capture. It is a metric label.
 type Mode string
@@ -20,16 +24,17 @@ const (
 
 // Config holds the settings.
 type Config struct {
-	Node   string
-	RunDir string
-	Mode   Mode
+	Node string
+	// ProcDir is the node's /proc. Without it a pod's rules cannot be seen, only its validation.
+	ProcDir, RunDir string
+	Mode            Mode
 	// RunningPods lets InPlace repair a pod whose application has started, which resets its connections.
 	RunningPods bool
 	// Interval is the time between two checks of every pod.
 	Interval time.Duration
 	// Excluded and Backend are the plugin's.
 	Excluded []string
-	Backend  string
+	Backend  podnet.Backend
 
 	LabelKey, LabelValue string
 
