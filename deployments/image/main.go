@@ -25,7 +25,7 @@ import (
 	"github.com/mesh-capture/istio-cni/internal/version"
 )
 
-const usage = "usage: image [flags] -cache DIR {-out DIR | -push} ARCH=BINARIES..."
+const usage = "usage: image [flags] -cache DIR {-out DIR | -push} ARCH=DIR [ARCH=DIR]"
 
 func main() {
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt)

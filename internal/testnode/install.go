@@ -124,13 +124,13 @@ func (n *Node) WaitForAgent(t testing.TB) *corev1.Pod {
 		if err != nil {
 			return err
 		}
-		for _, set := range sets.Items {
-			if s := set.Status; s.ObservedGeneration != set.Generation || s.UpdatedNumberScheduled != 1 || s.NumberReady != 1 {
-				return fmt.Errorf("its status is %+v", s)
-			}
-			return nil
+		if len(sets.Items) != 1 {
+			return fmt.Errorf("there are %d", len(sets.Items))
 		}
-		return errors.New("there is none")
+		if s := sets.Items[0].Status; s.ObservedGeneration != sets.Items[0].Generation || s.UpdatedNumberScheduled != 1 || s.NumberReady != 1 {
+			return fmt.Errorf("its status is %+v", s)
+		}
+		return nil
 	})
 	return n.WaitReady(t, n.Agent(t))
 }
