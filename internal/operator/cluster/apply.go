@@ -1,0 +1,178 @@
+package cluster
+
+import (
+	"context"
+	"crypto/sha256"
+	"encoding/json"
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+	"time"
+
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	"k8s.io/apimachinery/pkg/api/meta"
+	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
+	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/apimachinery/pkg/util/wait"
+	"k8s.io/client-go/util/retry"
+	"sigs.k8s.io/controller-runtime/pkg/client"
+
+	"github.com/mesh-capture/istio-cni/internal/operator/api"
+	"github.com/mesh-capture/istio-cni/internal/operator/render"
+	"github.com/mesh-capture/istio-cni/internal/version"
+)
+
+// conflicts paces the retries of a write that raced another, such as a workload's status.
+var conflicts = wait.Backoff{Steps: 12, Duration: 10 * time.Millisecond, Factor: 1.6, Jitter: 0.3}
+
+// stamp returns a component's objects with the labels and annotations that applying adds.
+func stamp(owner Owner, component render.Component) []*unstructured.Unstructured {
+	var stamped []*unstructured.Unstructured
+	var parts []part
+	for _, rendered := range component.Objects {
+		parts = append(parts, part{rendered.GetAPIVersion(), rendered.GetKind(), rendered.GetNamespace(), rendered.GetName()})
+	}
+	for _, rendered := range component.Objects {
+		o := rendered.DeepCopy()
+		o.SetLabels(with(o.GetLabels(), map[string]string{ComponentLabel: string(component.Name), versionLabel: version.Version}))
+		text, _ := json.Marshal(o.Object) // it was decoded from YAML
+		notes := map[string]string{digestAnnotation: fmt.Sprintf("%.12x", sha256.Sum256(text))}
+		if component.Name == api.CNI && isKind(o, daemonSetKind) {
+			text, _ = json.Marshal(parts)
+			notes[partsAnnotation] = string(text)
+		}
+		o.SetAnnotations(with(o.GetAnnotations(), notes))
+		o.SetLabels(with(o.GetLabels(), owner.user().labels()))
+		stamped = append(stamped, o)
+	}
+	return stamped
+}
+
+// part is one entry of partsAnnotation.
+type part struct {
+	APIVersion string `json:"apiVersion"`
+	Kind       string `json:"kind"`
+	Namespace  string `json:"namespace,omitempty"`
+	Name       string `json:"name"`
+}
+
+func with(base, more map[string]string) map[string]string {
+	merged := map[string]string{}
+	maps.Copy(merged, base)
+	maps.Copy(merged, more)
+	return merged
+}
+
+// write is one apply, worked out from the live object.
+type write struct {
+	wanted, live *unstructured.Unstructured
+	takeover     takeover
+}
+
+func (c *Client) prepare(ctx context.Context, owner Owner, stamped *unstructured.Unstructured) (write, error) {
+	live, err := c.live(ctx, stamped)
+	w := write{wanted: stamped.DeepCopy(), live: live}
+	if live == nil {
+		return w, err
+	}
+	if sharers := slices.DeleteFunc(usersOf(live), owner.is); len(sharers) > 0 {
+		w.wanted.SetAnnotations(with(w.wanted.GetAnnotations(), map[string]string{sharersAnnotation: encodeUsers(sharers)}))
+		w.wanted.SetResourceVersion(live.GetResourceVersion()) // or a sharer that joins meanwhile is forgotten
+	}
+	w.takeover, err = planTakeover(live, owner.Stored && componentOf(stamped) == api.CNI)
+	return w, err
+}
+
+// preview asks the server what an apply would leave, and changes nothing.
+func (c *Client) preview(ctx context.Context, w write) (*unstructured.Unstructured, error) {
+	result := w.wanted.DeepCopy()
+	result.SetResourceVersion("")
+	if w.takeover.entries == nil {
+		return result, c.api.Apply(ctx, client.ApplyConfigurationFromUnstructured(result), client.ForceOwnership, client.DryRunAll)
+	}
+	result = w.takeover.outcome(result, w.live)
+	err := retry.RetryOnConflict(conflicts, func() error {
+		live, err := c.live(ctx, result)
+		if live == nil {
+			return err
+		}
+		result.SetResourceVersion(live.GetResourceVersion())
+		return c.api.Update(ctx, result, client.DryRunAll, client.FieldValidation("Strict"))
+	})
+	return result, err
+}
+
+// apply makes one object match, in place.
+func (c *Client) apply(ctx context.Context, owner Owner, stamped *unstructured.Unstructured) error {
+	// Discovery can lag behind a CRD that was established a moment ago.
+	again := func(err error) bool { return apierrors.IsConflict(err) || meta.IsNoMatchError(err) }
+	err := retry.OnError(conflicts, again, func() error {
+		w, err := c.prepare(ctx, owner, stamped)
+		if err != nil {
+			return err
+		}
+		if w.takeover.entries != nil {
+			if err := c.patchMetadata(ctx, w.live, map[string]any{"managedFields": w.takeover.entries}); err != nil {
+				return err
+			}
+			w.wanted.SetResourceVersion(w.live.GetResourceVersion())
+		}
+		return c.api.Apply(ctx, client.ApplyConfigurationFromUnstructured(w.wanted), client.ForceOwnership)
+	})
+	if err != nil {
+		return refusal(stamped, err)
+	}
+	return nil
+}
+
+// patchMetadata merges fields into an object's metadata, unless it changed since it was read.
+func (c *Client) patchMetadata(ctx context.Context, live client.Object, fields map[string]any) error {
+	fields["resourceVersion"] = live.GetResourceVersion()
+	patch, err := json.Marshal(map[string]any{"metadata": fields})
+	if err != nil {
+		return err
+	}
+	return c.api.Patch(ctx, live, client.RawPatch(types.MergePatchType, patch))
+}
+
+// refusal adds the remedy to an apply's error.
+func refusal(o client.Object, err error) error {
+	remedy := ""
+	switch {
+	case meta.IsNoMatchError(err):
+		remedy = "; install the CRD of that kind first"
+	case apierrors.IsInvalid(err) && (strings.Contains(err.Error(), "immutable") || strings.Contains(err.Error(), "cannot change")):
+		remedy = "; keep the field's present value, or delete the object and run again"
+	case apierrors.IsForbidden(err) && strings.Contains(err.Error(), "attempting to grant"):
+		remedy = "; an installer must hold every permission that it grants"
+	}
+	return fmt.Errorf("apply %s: %w%s", refOf(o), err, remedy)
+}
+
+// setUsers rewrites who needs an object. The first of them becomes its holder, unless the object
+// belongs to Helm or to nobody.
+func (c *Client) setUsers(ctx context.Context, o client.Object, change func([]user) []user) error {
+	err := retry.RetryOnConflict(conflicts, func() error {
+		live, err := c.live(ctx, o)
+		if live == nil {
+			return err
+		}
+		users := change(usersOf(live))
+		if slices.Equal(users, usersOf(live)) {
+			return nil
+		}
+		fields := map[string]any{"annotations": map[string]any{sharersAnnotation: nil}}
+		if _, held := holderOf(live); held && len(users) > 0 {
+			fields["labels"], users = users[0].labels(), users[1:]
+		}
+		if len(users) > 0 {
+			fields["annotations"] = map[string]any{sharersAnnotation: encodeUsers(users)}
+		}
+		return c.patchMetadata(ctx, live, fields)
+	})
+	if err != nil {
+		return fmt.Errorf("record who uses %s: %w", refOf(o), err)
+	}
+	return nil
+}

@@ -1,0 +1,147 @@
+package cluster
+
+import (
+	"context"
+	"encoding/json"
+	"fmt"
+	"slices"
+	"strings"
+
+	appsv1 "k8s.io/api/apps/v1"
+	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
+	"sigs.k8s.io/controller-runtime/pkg/client"
+
+	"github.com/mesh-capture/istio-cni/internal/operator/api"
+	"github.com/mesh-capture/istio-cni/internal/operator/render"
+)
+
+// planCNI keeps the cluster to one CNI, configured by one install at a time.
+func (c *Client) planCNI(ctx context.Context, p *Plan, present []*object) error {
+	at := slices.IndexFunc(p.install.Components, func(c render.Component) bool { return c.Name == api.CNI && c.State == render.Enabled })
+	if at < 0 {
+		return nil
+	}
+	component, owner := p.install.Components[at], p.install.Owner
+	present = slices.DeleteFunc(slices.Clone(present), func(o *object) bool { return componentOf(o) != api.CNI })
+
+	// The controller reverts whatever differs from the resource that holds the CNI, so others only join it.
+	if holder, ok := cniHolder(present); ok && !owner.is(holder) {
+		resource, err := c.reconciledResource(ctx, holder.Namespace, holder.Name)
+		if err != nil {
+			return err
+		}
+		if resource != nil {
+			p.followed = present
+			p.Notes = append(p.Notes, fmt.Sprintf("The CNI is one per cluster and %s configures it, so this install's CNI settings take effect only once that resource lets go of it.", refOf(resource)))
+			return nil
+		}
+	}
+
+	var running appsv1.DaemonSetList
+	if err := c.api.List(ctx, &running, agentLabels); err != nil {
+		return fmt.Errorf("look for a CNI in the cluster: %w", err)
+	}
+	for i := range running.Items {
+		ds := &running.Items[i]
+		ref := Ref{daemonSetKind.Kind, ds.Namespace, ds.Name}
+		if ambient, err := c.servesAmbient(ctx, ds); err != nil {
+			return err
+		} else if ambient && !p.options.Force {
+			return fmt.Errorf("%s serves ambient mode, which this CNI does not, so ambient pods would start outside the mesh; keep that CNI, or pass --force", ref)
+		}
+		if !slices.ContainsFunc(component.Objects, func(o *unstructured.Unstructured) bool { return isKind(o, daemonSetKind) }) ||
+			slices.ContainsFunc(component.Objects, func(o *unstructured.Unstructured) bool { return refOf(o) == ref }) {
+			continue
+		}
+		if users := usersOf(ds); len(users) == 0 || len(slices.DeleteFunc(users, owner.is)) > 0 {
+			return fmt.Errorf("the CNI is one per cluster, and another install already runs %s; set components.cni.namespace=%s to share or adopt it, or uninstall it first", ref, ds.Namespace)
+		}
+		p.Notes = append(p.Notes, fmt.Sprintf("The CNI moves from namespace %s to %s. The old agents leave first, and istio-validation holds the mesh pods that start in between.", ds.Namespace, component.Namespace))
+	}
+	return nil
+}
+
+// cniHolder returns the holder of the DaemonSet or, while that is missing, of what is left.
+func cniHolder(objects []*object) (user, bool) {
+	if len(objects) == 0 {
+		return user{}, false
+	}
+	return holderOf(objects[max(0, slices.IndexFunc(objects, func(o *object) bool { return isKind(o, daemonSetKind) }))])
+}
+
+// servesAmbient reports whether a DaemonSet is Istio's agent with ambient mode on.
+func (c *Client) servesAmbient(ctx context.Context, ds *appsv1.DaemonSet) (bool, error) {
+	const variable = "AMBIENT_ENABLED"
+	if appliedByUs(ds) {
+		return false, nil
+	}
+	for _, container := range ds.Spec.Template.Spec.Containers {
+		if slices.Contains(container.Env, corev1.EnvVar{Name: variable, Value: "true"}) {
+			return true, nil
+		}
+	}
+	settings, err := c.get(ctx, configMapKind, ds.Namespace, "istio-cni-config")
+	if settings == nil {
+		return false, err
+	}
+	value, _, _ := unstructured.NestedString(settings.Object, "data", variable)
+	return value == "true", nil
+}
+
+// injectorsNeedingCNI returns the sidecar injector settings that leave capture to the CNI. They
+// reveal the revisions that use it without having installed it.
+func (c *Client) injectorsNeedingCNI(ctx context.Context) ([]*object, error) {
+	candidates, err := c.list(ctx, configMapKind, client.HasLabels{revisionLabel})
+	if err != nil {
+		return nil, err
+	}
+	var found []*object
+	for _, candidate := range candidates {
+		if !strings.HasPrefix(candidate.Name, "istio-sidecar-injector") {
+			continue
+		}
+		var settings corev1.ConfigMap
+		if err := c.api.Get(ctx, client.ObjectKeyFromObject(candidate), &settings); client.IgnoreNotFound(err) != nil {
+			return nil, fmt.Errorf("read %s: %w", refOf(candidate), err)
+		}
+		type toggle struct{ Enabled bool }
+		var values struct {
+			Old   toggle `json:"istio_cni"`
+			Pilot struct{ CNI toggle }
+		}
+		_ = json.Unmarshal([]byte(settings.Data["values"]), &values) // what istiod cannot read turns nothing on
+		if values.Old.Enabled || values.Pilot.CNI.Enabled {
+			found = append(found, candidate)
+		}
+	}
+	return found, nil
+}
+
+// awaitAgents waits for the agents of a deleted DaemonSet, which clean their nodes as they stop.
+func (c *Client) awaitAgents(ctx context.Context, namespace string, options Options) error {
+	sets, err := c.list(ctx, daemonSetKind, agentLabels, client.InNamespace(namespace))
+	if err != nil || slices.ContainsFunc(sets, func(ds *object) bool { return ds.DeletionTimestamp == nil }) {
+		return err
+	}
+	var pods corev1.PodList
+	err = await(ctx, api.CNI, options, func() (string, error) {
+		if err := c.api.List(ctx, &pods, agentLabels, client.InNamespace(namespace)); err != nil || len(pods.Items) == 0 {
+			return "", err
+		}
+		return fmt.Sprintf("agents still cleaning their nodes: %d", len(pods.Items)), nil
+	})
+	if !timedOut(err) {
+		return err
+	}
+	var left []string
+	for _, pod := range pods.Items {
+		left = append(left, fmt.Sprintf("pod %s on node %s has not stopped", pod.Name, pod.Spec.NodeName))
+	}
+	err = withReasons(err, left)
+	if options.AbandonAgents {
+		options.report(api.CNI, Notice, "%v\nThose nodes may keep the plugin's entry; run `install-cni uninstall` on each.", err)
+		return nil
+	}
+	return fmt.Errorf("%w\ntheir RBAC is kept; run again when those nodes are back or deleted, or pass --force", err)
+}

@@ -1,0 +1,158 @@
+package cluster
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"sync"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"sigs.k8s.io/controller-runtime/pkg/client"
+
+	"github.com/mesh-capture/istio-cni/internal/operator/api"
+	"github.com/mesh-capture/istio-cni/internal/operator/render"
+)
+
+// Result is how an install went.
+type Result struct {
+	// Components has an entry for each enabled component: nil, Pending, or what failed.
+	Components map[api.ComponentName]error
+	// Changes is what was done.
+	Changes []Change
+	// Rest is what is pending or failed outside any enabled component, such as pruning.
+	Rest error
+}
+
+// Err joins everything that is pending or failed.
+func (r Result) Err() error {
+	var errs []error
+	for _, name := range removalOrder {
+		if err := r.Components[name]; err != nil {
+			errs = slices.Insert(errs, 0, fmt.Errorf("%s: %w", name, err))
+		}
+	}
+	return errors.Join(append(errs, r.Rest)...)
+}
+
+// Apply carries out a plan. Each component starts once its parent is ready or has failed, and
+// pruning follows the last of them.
+func (c *Client) Apply(ctx context.Context, p *Plan) Result {
+	result := Result{Components: map[api.ComponentName]error{}}
+	for _, name := range p.namespaces {
+		err := c.api.Create(ctx, &corev1.Namespace{ObjectMeta: metav1.ObjectMeta{Name: name}})
+		if client.IgnoreAlreadyExists(err) != nil {
+			result.Rest = fmt.Errorf("create namespace %s: %w", name, err)
+			return result
+		}
+	}
+
+	type run struct {
+		done    chan struct{}
+		err     error
+		changes []Change
+	}
+	runs := map[api.ComponentName]*run{}
+	var group sync.WaitGroup
+	for _, component := range p.install.Components {
+		r, parent := &run{done: make(chan struct{})}, runs[component.Parent]
+		runs[component.Name] = r
+		group.Go(func() {
+			defer close(r.done)
+			if parent != nil && !p.options.Unordered {
+				if <-parent.done; IsPending(parent.err) {
+					r.err = Pending("waiting for the components before it")
+					return
+				}
+			}
+			if component.State != render.Enabled {
+				return
+			}
+			r.changes, r.err = c.applyComponent(ctx, p, component)
+			if r.err == nil {
+				p.options.report(component.Name, Done, "ready")
+			} else if !IsPending(r.err) {
+				p.options.report(component.Name, Failed, "failed")
+			}
+		})
+	}
+	group.Wait()
+
+	pending := false
+	for _, component := range p.install.Components {
+		if r := runs[component.Name]; component.State == render.Enabled {
+			result.Components[component.Name], result.Changes = r.err, append(result.Changes, r.changes...)
+			pending = pending || IsPending(r.err)
+		}
+	}
+	if !pending && ctx.Err() == nil {
+		pruned, err := c.prune(ctx, p, result.Components)
+		result.Changes, result.Rest = append(result.Changes, pruned...), errors.Join(err, c.dropStoredCopy(ctx, p.install.Owner))
+	}
+	return result
+}
+
+func (c *Client) applyComponent(ctx context.Context, p *Plan, component render.Component) (changes []Change, err error) {
+	p.options.report(component.Name, Working, "applying")
+	owner := p.install.Owner
+	var objects []client.Object
+	if component.Name == api.CNI {
+		for _, o := range p.followed {
+			objects = append(objects, o)
+			if err := c.setUsers(ctx, o, func(users []user) []user { return append(slices.DeleteFunc(users, owner.is), owner.user()) }); err != nil {
+				return nil, err
+			}
+		}
+		// Agents in another namespace would remove the new agents' entry as they stop.
+		moved := slices.DeleteFunc(slices.Clone(p.removals), func(r removal) bool {
+			return componentOf(r.object) != api.CNI || !r.holdsAgents() || r.object.Namespace == component.Namespace
+		})
+		if changes, err = c.removeComponent(ctx, api.CNI, moved, p.options); err != nil {
+			return changes, err
+		}
+	}
+
+	var crds []client.Object
+	for _, it := range p.items[component.Name] {
+		if len(crds) > 0 && !isKind(it.stamped, crdKind) {
+			if err := c.awaitReady(ctx, component.Name, crds, Options{Timeout: time.Minute, Progress: p.options.Progress}); err != nil {
+				return changes, err
+			}
+			crds = nil
+		}
+		objects = append(objects, it.stamped)
+		if it.settled {
+			continue
+		}
+		if err := c.apply(ctx, owner, it.stamped); err != nil {
+			return changes, err
+		}
+		changes = append(changes, it.change)
+		if isKind(it.stamped, crdKind) {
+			crds = append(crds, it.stamped)
+		}
+	}
+	return changes, c.awaitReady(ctx, component.Name, objects, p.options)
+}
+
+// prune removes what the plan found stale, judged afresh. A component that failed keeps its old
+// objects, which its old pods may need, and the CNI stays for an istiod that could not be updated.
+func (c *Client) prune(ctx context.Context, p *Plan, outcomes map[api.ComponentName]error) ([]Change, error) {
+	if len(p.removals) == 0 {
+		return nil, nil
+	}
+	present, err := c.installed(ctx, p.install)
+	if err != nil {
+		return nil, err
+	}
+	removals, _, err := c.planRemovals(ctx, present, p.stale())
+	if err != nil {
+		return nil, err
+	}
+	return c.remove(ctx, slices.DeleteFunc(removals, func(r removal) bool {
+		component := componentOf(r.object)
+		return outcomes[component] != nil || component == api.CNI && outcomes[api.Pilot] != nil
+	}), p.options)
+}

@@ -1,0 +1,115 @@
+package cluster
+
+import (
+	"context"
+	"fmt"
+	"slices"
+
+	"golang.org/x/sync/errgroup"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/runtime/schema"
+	"sigs.k8s.io/controller-runtime/pkg/client"
+)
+
+// object is a live object without its body.
+type object = metav1.PartialObjectMetadata
+
+func kind(group, version, name string) schema.GroupVersionKind {
+	return schema.GroupVersionKind{Group: group, Version: version, Kind: name}
+}
+
+const (
+	rbacGroup      = "rbac.authorization.k8s.io"
+	admissionGroup = "admissionregistration.k8s.io"
+)
+
+var (
+	daemonSetKind      = kind("apps", "v1", "DaemonSet")
+	deploymentKind     = kind("apps", "v1", "Deployment")
+	statefulSetKind    = kind("apps", "v1", "StatefulSet")
+	jobKind            = kind("batch", "v1", "Job")
+	podKind            = kind("", "v1", "Pod")
+	configMapKind      = kind("", "v1", "ConfigMap")
+	secretKind         = kind("", "v1", "Secret")
+	serviceAccountKind = kind("", "v1", "ServiceAccount")
+	namespaceKind      = kind("", "v1", "Namespace")
+	crdKind            = kind("apiextensions.k8s.io", "v1", "CustomResourceDefinition")
+)
+
+// CNIKinds are the kinds that the CNI's chart can render. A cluster may lack Multus's.
+var CNIKinds = []schema.GroupVersionKind{
+	daemonSetKind, configMapKind, serviceAccountKind,
+	kind(rbacGroup, "v1", "ClusterRoleBinding"),
+	kind(rbacGroup, "v1", "ClusterRole"),
+	kind(rbacGroup, "v1", "RoleBinding"),
+	kind(rbacGroup, "v1", "Role"),
+	kind("", "v1", "ResourceQuota"),
+	kind("networking.k8s.io", "v1", "NetworkPolicy"),
+	kind("k8s.cni.cncf.io", "v1", "NetworkAttachmentDefinition"),
+}
+
+// PrunableKinds is in the order of removal: webhooks before what serves them, and workloads before
+// what they run on. CRDs are absent, because deleting one deletes users' objects.
+var PrunableKinds = slices.Concat([]schema.GroupVersionKind{
+	kind(admissionGroup, "v1", "MutatingWebhookConfiguration"),
+	kind(admissionGroup, "v1", "ValidatingWebhookConfiguration"),
+	kind(admissionGroup, "v1", "ValidatingAdmissionPolicyBinding"),
+	kind(admissionGroup, "v1", "ValidatingAdmissionPolicy"),
+	kind("networking.istio.io", "v1alpha3", "EnvoyFilter"),
+	kind("autoscaling", "v2", "HorizontalPodAutoscaler"),
+	kind("policy", "v1", "PodDisruptionBudget"),
+	deploymentKind, statefulSetKind, jobKind, podKind,
+	kind("", "v1", "Service"),
+	secretKind,
+}, CNIKinds)
+
+// agentLabels select the node agent's DaemonSet and its pods, whoever installed them.
+var agentLabels = client.MatchingLabels{"k8s-app": "istio-cni-node"}
+
+// list returns the objects of a kind in every namespace; none if the cluster lacks the kind.
+func (c *Client) list(ctx context.Context, kind schema.GroupVersionKind, options ...client.ListOption) ([]*object, error) {
+	var found []*object
+	for next := ""; ; {
+		page := &metav1.PartialObjectMetadataList{}
+		page.SetGroupVersionKind(kind.GroupVersion().WithKind(kind.Kind + "List"))
+		err := c.api.List(ctx, page, slices.Concat(options, []client.ListOption{client.Limit(500), client.Continue(next)})...)
+		if absent(err) {
+			return nil, nil
+		} else if err != nil {
+			return nil, fmt.Errorf("list objects of kind %s: %w", kind.Kind, err)
+		}
+		for i := range page.Items {
+			page.Items[i].SetGroupVersionKind(kind)
+			found = append(found, &page.Items[i])
+		}
+		if next = page.Continue; next == "" {
+			return found, nil
+		}
+	}
+}
+
+// inventory returns the objects of these kinds that belong to any component. What a workload made
+// from its template carries the label too, and is left out. With lenient, so are kinds outside the
+// CNI's that the caller may not list.
+func (c *Client) inventory(ctx context.Context, kinds []schema.GroupVersionKind, lenient bool) ([]*object, error) {
+	found := make([][]*object, len(kinds))
+	var group errgroup.Group
+	for i, kind := range kinds {
+		group.Go(func() (err error) {
+			found[i], err = c.list(ctx, kind, client.HasLabels{ComponentLabel})
+			if lenient && apierrors.IsForbidden(err) && !slices.Contains(CNIKinds, kind) {
+				return nil
+			}
+			return err
+		})
+	}
+	if err := group.Wait(); err != nil {
+		return nil, err
+	}
+	return slices.DeleteFunc(slices.Concat(found...), func(o *object) bool { return metav1.GetControllerOf(o) != nil }), nil
+}
+
+func isKind(o client.Object, kind schema.GroupVersionKind) bool {
+	return o.GetObjectKind().GroupVersionKind().GroupKind() == kind.GroupKind()
+}

@@ -1,0 +1,209 @@
+package cluster
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"strings"
+
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"sigs.k8s.io/controller-runtime/pkg/client"
+
+	"github.com/mesh-capture/istio-cni/internal/operator/api"
+)
+
+// Controller is the component that the controller's own objects belong to.
+const Controller api.ComponentName = "IstioOperator"
+
+// removalOrder has children before parents, and the controller last.
+var removalOrder = func() []api.ComponentName {
+	order := slices.Concat([]api.ComponentName{Controller}, api.ComponentNames)
+	slices.Reverse(order)
+	return order
+}()
+
+// selection says which installs let go of which objects.
+type selection struct {
+	leaving func(user) bool
+	covers  func(*object) bool
+	// unowned also selects covered objects that no install holds, such as Helm's.
+	unowned bool
+	// cniStays is set when the leaving install goes on using the CNI, only without these objects.
+	cniStays bool
+	// force removes the CNI even if others use it.
+	force bool
+}
+
+// removal is one object that installs let go of. It is deleted unless keptFor says who needs it.
+type removal struct {
+	object  *object
+	leaving func(user) bool
+	heirs   []user
+	keptFor string
+}
+
+func (r removal) change() Change {
+	change := Change{Component: componentOf(r.object), Object: refOf(r.object), Action: Prune}
+	if r.keptFor != "" {
+		change.Action, change.Details = Keep, []string{"still used by " + r.keptFor}
+	}
+	return change
+}
+
+func changesOf(removals []removal) []Change {
+	changes := make([]Change, len(removals))
+	for i, r := range removals {
+		changes[i] = r.change()
+	}
+	return changes
+}
+
+// holdsAgents reports whether agents may run in the namespace of a CNI object that is deleted. The
+// service account tells so when an earlier run has already deleted the DaemonSet.
+func (r removal) holdsAgents() bool {
+	return r.keptFor == "" && (isKind(r.object, daemonSetKind) || isKind(r.object, serviceAccountKind))
+}
+
+func (c *Client) planRemovals(ctx context.Context, present []*object, s selection) (removals []removal, notes []string, err error) {
+	var cniHeirs []user
+	var cniLeavers []string // revisions
+	for _, o := range present {
+		users := usersOf(o)
+		heirs := slices.DeleteFunc(slices.Clone(users), s.leaving)
+		isCNI := componentOf(o) == api.CNI
+		if isCNI {
+			cniHeirs = union(cniHeirs, heirs)
+		}
+		if selected := len(heirs) < len(users) || s.unowned && len(users) == 0; !selected || !s.covers(o) || o.Labels[notPrunedLabel] == "true" {
+			continue
+		}
+		r := removal{object: o, leaving: s.leaving, heirs: heirs, keptFor: listUsers(heirs)}
+		if _, held := holderOf(o); !held && !s.unowned && len(heirs) == 0 {
+			r.keptFor = "the tool that last installed it"
+		}
+		if isCNI && s.force {
+			r.heirs, r.keptFor = nil, ""
+		}
+		removals = append(removals, r)
+		if isCNI {
+			cniLeavers = append(cniLeavers, o.Labels[revisionLabel])
+		}
+	}
+
+	// What is left is whether the CNI as a whole may go.
+	agents := slices.IndexFunc(removals, func(r removal) bool {
+		return componentOf(r.object) == api.CNI && isKind(r.object, daemonSetKind) && r.keptFor == ""
+	})
+	if agents < 0 || s.cniStays {
+		return removals, nil, nil
+	}
+	if len(cniHeirs) > 0 && !s.force { // a DaemonSet that was deleted and restored has forgotten them
+		removals[agents].heirs, removals[agents].keptFor = cniHeirs, listUsers(cniHeirs)
+		return removals, nil, nil
+	}
+	injectors, err := c.injectorsNeedingCNI(ctx)
+	if err != nil {
+		return nil, nil, err
+	}
+	var others []string
+	for _, injector := range injectors {
+		revision := injector.Labels[revisionLabel]
+		switch {
+		case s.force && s.unowned, appliedByUs(injector) && slices.ContainsFunc(usersOf(injector), s.leaving) && s.reaches(injector):
+		case s.force || slices.Contains(cniLeavers, revision):
+			notes = append(notes, fmt.Sprintf("The istiod of revision %s leaves capture to the CNI (%s), so its new pods will not start without it. Give it the values from `istio-operator manifest values`.", revision, refOf(injector)))
+		default:
+			others = append(others, "the istiod of revision "+revision)
+		}
+	}
+	if len(others) == 0 {
+		return removals, notes, nil
+	}
+	for i, r := range removals {
+		if componentOf(r.object) == api.CNI && r.keptFor == "" {
+			removals[i].keptFor = strings.Join(others, ", ")
+		}
+	}
+	return removals, nil, nil
+}
+
+// reaches reports whether this run rewrites or removes an object's component.
+func (s selection) reaches(o *object) bool {
+	anyOther := o.DeepCopy()
+	anyOther.Name = ""
+	return s.covers(anyOther)
+}
+
+// remove carries out removals, children before parents.
+func (c *Client) remove(ctx context.Context, removals []removal, options Options) ([]Change, error) {
+	var order []api.ComponentName // first the components that only other versions of Istio know
+	for _, r := range removals {
+		if name := componentOf(r.object); !slices.Contains(removalOrder, name) && !slices.Contains(order, name) {
+			order = append(order, name)
+		}
+	}
+	var changes []Change
+	for _, name := range append(order, removalOrder...) {
+		own := slices.DeleteFunc(slices.Clone(removals), func(r removal) bool { return componentOf(r.object) != name })
+		done, err := c.removeComponent(ctx, name, own, options)
+		if changes = append(changes, done...); err != nil {
+			if !IsPending(err) {
+				options.report(name, Failed, "not removed")
+			}
+			return changes, fmt.Errorf("%s: %w", name, err)
+		}
+		if n := Count(done, Prune); n > 0 {
+			options.report(name, Done, "objects removed: %d", n)
+		}
+		if kept := slices.IndexFunc(own, func(r removal) bool { return r.keptFor != "" }); kept >= 0 {
+			options.report(name, Done, "kept, still used by %s", own[kept].keptFor)
+		}
+	}
+	return changes, nil
+}
+
+// removeComponent deletes the CNI's DaemonSet first, and the rest once its agents have stopped:
+// they need their RBAC to learn that this is an uninstall.
+func (c *Client) removeComponent(ctx context.Context, name api.ComponentName, removals []removal, options Options) (changes []Change, err error) {
+	pass := func(daemonSets bool) error {
+		for _, r := range removals {
+			if isKind(r.object, daemonSetKind) == daemonSets {
+				if err := c.release(ctx, r); err != nil {
+					return err
+				}
+				changes = append(changes, r.change())
+			}
+		}
+		return nil
+	}
+	if err := pass(true); err != nil {
+		return changes, err
+	}
+	for _, r := range removals {
+		if name == api.CNI && r.holdsAgents() {
+			if err := c.awaitAgents(ctx, r.object.Namespace, options); err != nil {
+				return changes, err
+			}
+			options.Progress, options.Timeout = nil, 0 // the same agents are not waited for twice
+		}
+	}
+	err = pass(false)
+	return changes, err
+}
+
+func (c *Client) release(ctx context.Context, r removal) error {
+	if r.keptFor == "" {
+		return c.delete(ctx, r.object)
+	}
+	return c.setUsers(ctx, r.object, func(users []user) []user { return union(slices.DeleteFunc(users, r.leaving), r.heirs) })
+}
+
+// delete removes the very object that was read, and not a successor of the same name.
+func (c *Client) delete(ctx context.Context, o client.Object) error {
+	err := c.api.Delete(ctx, o, client.PropagationPolicy(metav1.DeletePropagationBackground), client.Preconditions{UID: new(o.GetUID())})
+	if err != nil && !absent(err) && !apierrors.IsConflict(err) {
+		return fmt.Errorf("delete %s: %w", refOf(o), err)
+	}
+	return nil
+}

@@ -1,0 +1,157 @@
+package cluster
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"slices"
+	"time"
+
+	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
+	"k8s.io/apimachinery/pkg/fields"
+	"k8s.io/apimachinery/pkg/runtime/schema"
+	"sigs.k8s.io/controller-runtime/pkg/client"
+
+	"github.com/mesh-capture/istio-cni/internal/operator/api"
+)
+
+// Target says what to uninstall: one install, every install of a revision, or with Purge everything.
+type Target struct {
+	Owner    *Owner
+	Revision string
+	Purge    bool
+	// Controller selects the controller's objects in Namespace, and nothing of the mesh.
+	Controller bool
+	Namespace  string
+	// Foreign includes components besides the CNI that istioctl installed.
+	Foreign bool
+}
+
+func (t Target) leaves(u user) bool {
+	return t.Purge || t.Owner != nil && t.Owner.is(u) || t.Owner == nil && u.Revision == t.Revision
+}
+
+// Removal is a planned uninstall.
+type Removal struct {
+	Changes []Change
+	Notes   []string
+	// Known is set if the cluster has any trace of the target, removable or not.
+	Known bool
+
+	options   Options
+	removals  []removal
+	resources []*unstructured.Unstructured
+}
+
+// PlanRemoval works out what an uninstall would remove, and changes nothing.
+func (c *Client) PlanRemoval(ctx context.Context, target Target, options Options) (*Removal, error) {
+	byController := target.Owner != nil && target.Owner.Stored
+	kinds := PrunableKinds
+	if target.Purge && !target.Controller {
+		kinds = slices.Concat(kinds, []schema.GroupVersionKind{crdKind})
+	}
+	present, err := c.inventory(ctx, kinds, byController)
+	if err != nil {
+		return nil, err
+	}
+	r := &Removal{options: options}
+	var skipped []api.ComponentName
+	s := selection{leaving: target.leaves, unowned: target.Purge, force: target.Purge || options.Force && !byController}
+	s.covers = func(o *object) bool {
+		component := componentOf(o)
+		switch {
+		case target.Controller:
+			return component == Controller && (o.Namespace == "" || o.Namespace == target.Namespace)
+		case target.Purge || component == api.CNI:
+			return true
+		case component == Controller, component == api.Base && (!byController || target.Owner.Revision != api.DefaultRevision):
+			return false
+		case !appliedByUs(o) && !target.Foreign:
+			if !slices.Contains(skipped, component) {
+				skipped = append(skipped, component)
+			}
+			return false
+		}
+		return true
+	}
+	if r.removals, r.Notes, err = c.planRemovals(ctx, present, s); err != nil {
+		return nil, err
+	}
+	for _, component := range skipped {
+		r.Notes = append(r.Notes, fmt.Sprintf("%s is skipped: another tool installed it. Pass --manifests to remove it too.", component))
+	}
+
+	r.Known = len(r.removals) > 0
+	if !target.Controller && !byController {
+		r.Known = r.Known || slices.ContainsFunc(present, func(o *object) bool { return o.Labels[revisionLabel] == target.Revision })
+		if r.resources, err = c.Resources(ctx); err != nil {
+			return nil, err
+		}
+		r.resources = slices.DeleteFunc(r.resources, func(o *unstructured.Unstructured) bool { return !target.leaves(StoredOwner(o).user()) })
+		for _, resource := range r.resources {
+			r.Known, r.Changes = true, append(r.Changes, Change{Object: refOf(resource), Action: Prune})
+		}
+	}
+	r.Changes = append(r.Changes, changesOf(r.removals)...)
+	return r, nil
+}
+
+// Removes reports whether the uninstall deletes anything of a component.
+func (r *Removal) Removes(component api.ComponentName) bool {
+	return slices.ContainsFunc(r.Changes, func(c Change) bool { return c.Component == component && c.Action == Prune })
+}
+
+// Remove carries out an uninstall, and returns what it did to the components' objects.
+func (c *Client) Remove(ctx context.Context, r *Removal) ([]Change, error) {
+	// The resources go first, or a controller would restore their objects.
+	for _, resource := range r.resources {
+		if err := c.delete(ctx, resource); err != nil {
+			return nil, err
+		}
+	}
+	late := func(r removal) bool { return componentOf(r.object) == Controller || isKind(r.object, crdKind) }
+	changes, err := c.remove(ctx, slices.DeleteFunc(slices.Clone(r.removals), late), r.options)
+	if err != nil {
+		return changes, err
+	}
+	if err := c.finalize(ctx, r.resources); err != nil {
+		return changes, err
+	}
+	more, err := c.remove(ctx, slices.DeleteFunc(slices.Clone(r.removals), func(r removal) bool { return !late(r) }), r.options)
+	return append(changes, more...), err
+}
+
+// finalize clears the finalizers of deleted resources. A running controller gets a while to do so
+// itself, since it may have been applying an object as the resource went.
+func (c *Client) finalize(ctx context.Context, resources []*unstructured.Unstructured) error {
+	var patience Options
+	if len(resources) > 0 && c.controllerRuns(ctx) {
+		patience.Timeout = 15 * time.Second
+	}
+	for _, resource := range resources {
+		if await(ctx, "", patience, func() (string, error) {
+			live, err := c.live(ctx, resource)
+			if live == nil {
+				return "", err
+			}
+			return "the controller's finalizer", nil
+		}) == nil {
+			continue
+		}
+		patience.Timeout = 0
+		if err := c.SetFinalizer(ctx, resource, false); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// Proxies counts the pods that a revision's istiod injected and still serves.
+func (c *Client) Proxies(ctx context.Context, revision string) (int, error) {
+	pods, err := c.list(ctx, podKind, client.MatchingFieldsSelector{Selector: unfinishedPods})
+	return len(slices.DeleteFunc(pods, func(pod *object) bool {
+		return pod.Annotations["sidecar.istio.io/status"] == "" || cmp.Or(pod.Annotations[revisionLabel], pod.Labels[revisionLabel], api.DefaultRevision) != revision
+	})), err
+}
+
+var unfinishedPods = fields.ParseSelectorOrDie("status.phase!=Succeeded,status.phase!=Failed")
