@@ -165,6 +165,8 @@ type Status struct {
 	Status          State                             `json:"status,omitempty"`
 	Message         string                            `json:"message,omitempty"`
 	ComponentStatus map[ComponentName]ComponentStatus `json:"componentStatus,omitempty"`
+	// ObservedGeneration is the generation of the spec that the rest describes.
+	ObservedGeneration int64 `json:"observedGeneration,omitempty"`
 }
 
 // ComponentStatus is the state of one enabled component.

@@ -1,0 +1,207 @@
+// Package controller reconciles the IstioOperator resources in a cluster, through the same pipeline
+// as the command line. A reconcile never waits for pods: it looks, reports and comes back, so an
+// edit that mends a broken install takes effect at once.
+package controller
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"maps"
+	"slices"
+	"time"
+
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	"k8s.io/apimachinery/pkg/api/meta"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/labels"
+	"k8s.io/apimachinery/pkg/runtime/schema"
+	"k8s.io/client-go/rest"
+	"k8s.io/client-go/util/workqueue"
+	"sigs.k8s.io/controller-runtime/pkg/cache"
+	"sigs.k8s.io/controller-runtime/pkg/client"
+	"sigs.k8s.io/controller-runtime/pkg/controller"
+	"sigs.k8s.io/controller-runtime/pkg/event"
+	"sigs.k8s.io/controller-runtime/pkg/handler"
+	"sigs.k8s.io/controller-runtime/pkg/healthz"
+	"sigs.k8s.io/controller-runtime/pkg/manager"
+	metricsserver "sigs.k8s.io/controller-runtime/pkg/metrics/server"
+	"sigs.k8s.io/controller-runtime/pkg/predicate"
+	"sigs.k8s.io/controller-runtime/pkg/reconcile"
+	"sigs.k8s.io/controller-runtime/pkg/source"
+
+	"github.com/mesh-capture/istio-cni/internal/operator/api"
+	"github.com/mesh-capture/istio-cni/internal/operator/cluster"
+)
+
+// Run reconciles until ctx ends or the leadership is lost.
+func Run(ctx context.Context, config *rest.Config, settings Settings, log *slog.Logger) error {
+	lease := cluster.LeaseName
+	if settings.Revision != "" {
+		lease += "-" + settings.Revision
+	}
+	owned, err := labels.Parse(cluster.ComponentLabel)
+	if err != nil {
+		return err
+	}
+	mgr, err := manager.New(config, manager.Options{
+		Cache:                         cache.Options{DefaultLabelSelector: owned, DefaultTransform: cache.TransformStripManagedFields()},
+		Metrics:                       metricsserver.Options{BindAddress: settings.MetricsAddress},
+		HealthProbeBindAddress:        settings.HealthAddress,
+		LeaderElection:                settings.LeaseNamespace != "",
+		LeaderElectionNamespace:       settings.LeaseNamespace,
+		LeaderElectionID:              lease,
+		LeaderElectionReleaseOnCancel: true,
+		RenewDeadline:                 &settings.RenewDeadline,
+		LeaseDuration:                 new(2 * settings.RenewDeadline),
+		RetryPeriod:                   new(settings.RenewDeadline / 5),
+	})
+	if err != nil {
+		return fmt.Errorf("set up the controller: %w", err)
+	}
+	if err := errors.Join(mgr.AddHealthzCheck("ping", healthz.Ping), mgr.AddReadyzCheck("ping", healthz.Ping)); err != nil {
+		return err
+	}
+
+	// The manager's cache holds owned objects in every namespace; this one holds the watched resources.
+	namespaces := map[string]cache.Config{}
+	for _, name := range settings.Namespaces {
+		namespaces[name] = cache.Config{}
+	}
+	resources, err := cache.New(config, cache.Options{Mapper: mgr.GetRESTMapper(), HTTPClient: mgr.GetHTTPClient(), DefaultNamespaces: namespaces})
+	if err != nil {
+		return err
+	}
+	direct, err := cluster.New(config)
+	if err != nil {
+		return err
+	}
+	r := &reconciler{
+		settings: settings, log: log, cluster: direct, reader: mgr.GetAPIReader(), status: mgr.GetClient().Status(),
+		events: mgr.GetEventRecorder("istio-operator"),
+	}
+	loop, err := controller.New("istiooperator", mgr, controller.Options{
+		Reconciler:              r,
+		MaxConcurrentReconciles: settings.Concurrency,
+		RateLimiter:             workqueue.NewTypedItemExponentialFailureRateLimiter[reconcile.Request](time.Second, time.Minute),
+		SkipNameValidation:      new(true),
+	})
+	if err != nil {
+		return err
+	}
+	w := watcher{mgr: mgr, loop: loop, resources: resources, log: log}
+	if err := errors.Join(mgr.Add(manager.RunnableFunc(resources.Start)), mgr.Add(manager.RunnableFunc(w.run))); err != nil {
+		return err
+	}
+	return mgr.Start(ctx)
+}
+
+// watcher adds each watch once the cluster has its kind and lets the controller read it.
+type watcher struct {
+	mgr       manager.Manager
+	loop      controller.Controller
+	resources cache.Cache
+	log       *slog.Logger
+}
+
+func (w watcher) run(ctx context.Context) error {
+	served := func(kind schema.GroupVersionKind) bool {
+		_, err := w.mgr.GetRESTMapper().RESTMapping(kind.GroupKind(), kind.Version)
+		if err != nil && !meta.IsNoMatchError(err) {
+			w.log.Warn("cannot ask the cluster for a kind", "kind", kind.Kind, "error", err)
+		}
+		return err == nil
+	}
+	if !served(api.GroupVersionKind) {
+		w.log.Info("waiting for the IstioOperator CRD")
+	}
+	for !served(api.GroupVersionKind) {
+		if !sleep(ctx, time.Second) {
+			return nil
+		}
+	}
+	w.log.Info("watching IstioOperator resources")
+	if err := w.loop.Watch(source.Kind(w.resources, stub(api.GroupVersionKind), &handler.EnqueueRequestForObject{}, edited)); err != nil {
+		return err
+	}
+
+	// Any resource may share an object, and there are few, so each change wakes them all.
+	everyResource := handler.EnqueueRequestsFromMapFunc(w.everyResource)
+	for left := slices.Clone(cluster.PrunableKinds); len(left) > 0; {
+		var later []schema.GroupVersionKind
+		for _, kind := range left {
+			if !served(kind) {
+				later = append(later, kind)
+				continue
+			}
+			list := &metav1.PartialObjectMetadataList{}
+			list.SetGroupVersionKind(kind.GroupVersion().WithKind(kind.Kind + "List"))
+			if err := w.mgr.GetAPIReader().List(ctx, list, client.Limit(1)); err != nil {
+				if !apierrors.IsForbidden(err) || slices.Contains(cluster.CNIKinds, kind) {
+					w.log.Warn("cannot watch a kind yet", "kind", kind.Kind, "error", err)
+					later = append(later, kind)
+				}
+				continue
+			}
+			if err := w.loop.Watch(source.Kind(w.mgr.GetCache(), stub(kind), everyResource, drifted)); err != nil {
+				return err
+			}
+		}
+		if left = later; !sleep(ctx, 30*time.Second) {
+			break
+		}
+	}
+	return nil
+}
+
+func sleep(ctx context.Context, d time.Duration) bool {
+	select {
+	case <-ctx.Done():
+		return false
+	case <-time.After(d):
+		return true
+	}
+}
+
+func stub(kind schema.GroupVersionKind) client.Object {
+	o := &metav1.PartialObjectMetadata{}
+	o.SetGroupVersionKind(kind)
+	return o
+}
+
+func (w watcher) everyResource(ctx context.Context, _ client.Object) []reconcile.Request {
+	list := &metav1.PartialObjectMetadataList{}
+	list.SetGroupVersionKind(api.GroupVersionKind.GroupVersion().WithKind(api.Kind + "List"))
+	if err := w.resources.List(ctx, list); err != nil && ctx.Err() == nil {
+		w.log.Warn("cannot list the resources", "error", err)
+	}
+	requests := make([]reconcile.Request, len(list.Items))
+	for i := range list.Items {
+		requests[i].NamespacedName = client.ObjectKeyFromObject(&list.Items[i])
+	}
+	return requests
+}
+
+// changed passes over an update that touched only the status, where the kind lets us tell.
+func changed(e event.UpdateEvent) bool {
+	before, after := e.ObjectOld, e.ObjectNew
+	return after.GetGeneration() == 0 || after.GetGeneration() != before.GetGeneration() || after.GetUID() != before.GetUID() ||
+		!maps.Equal(before.GetLabels(), after.GetLabels()) || !maps.Equal(before.GetAnnotations(), after.GetAnnotations())
+}
+
+var edited = predicate.Funcs{UpdateFunc: changed}
+
+// drifted passes the deletion of any component's object, and every change to the CNI's. The pods of
+// a workload carry its labels, and come and go by themselves.
+var drifted = predicate.And(
+	predicate.NewPredicateFuncs(func(o client.Object) bool { return metav1.GetControllerOf(o) == nil }),
+	predicate.Predicate(predicate.Funcs{
+		CreateFunc: func(e event.CreateEvent) bool { return isCNI(e.Object) },
+		UpdateFunc: func(e event.UpdateEvent) bool { return (isCNI(e.ObjectOld) || isCNI(e.ObjectNew)) && changed(e) },
+	}),
+)
+
+func isCNI(o client.Object) bool {
+	return o.GetLabels()[cluster.ComponentLabel] == string(api.CNI)
+}

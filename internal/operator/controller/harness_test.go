@@ -1,0 +1,177 @@
+package controller
+
+import (
+	"context"
+	"fmt"
+	"log/slog"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strings"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/go-logr/logr"
+	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
+	ctrllog "sigs.k8s.io/controller-runtime/pkg/log"
+
+	"github.com/mesh-capture/istio-cni/internal/operator/api"
+	"github.com/mesh-capture/istio-cni/internal/operator/cluster"
+	"github.com/mesh-capture/istio-cni/internal/operator/manifest"
+	"github.com/mesh-capture/istio-cni/internal/operator/render"
+	"github.com/mesh-capture/istio-cni/internal/testenv"
+	"github.com/mesh-capture/istio-cni/internal/testkube"
+)
+
+func TestMain(m *testing.M) {
+	ctrllog.SetLogger(logr.Discard())
+	os.Exit(testkube.Main(m))
+}
+
+const agentSet = "daemonset/istio-cni-node"
+
+// world is an API server on which controllers run with just the chart's permissions.
+type world struct {
+	*testing.T
+	*testkube.Server
+	*testkube.Workloads
+	admin *cluster.Client
+}
+
+func newWorld(t *testing.T, chartValues map[string]any) *world {
+	server := testkube.Shared(t)
+	admin, err := cluster.New(server.Config)
+	if err != nil {
+		t.Fatal(err)
+	}
+	w := &world{t, server, server.RunWorkloads(t), admin}
+	w.Namespace(t, "istio-operator")
+	w.Namespace(t, "istio-system")
+	objects, err := render.Chart(t.Context(), "istio-operator", "istio-operator", chartValues, render.Cluster{})
+	if err != nil {
+		t.Fatal(err)
+	}
+	w.applyObjects(objects...)
+	t.Cleanup(func() {
+		w.kubectl("delete", "pods,events", "--all", "-A", "--force")
+		w.uninstall(cluster.Target{Purge: true})
+	})
+	return w
+}
+
+func (w *world) uninstall(target cluster.Target) {
+	removal, err := w.admin.PlanRemoval(context.Background(), target, cluster.Options{Timeout: time.Minute})
+	if err == nil {
+		_, err = w.admin.Remove(context.Background(), removal)
+	}
+	if err != nil {
+		w.Error(err)
+	}
+}
+
+func (w *world) installCRD() {
+	w.applyObjects(api.CRD())
+	w.kubectl("wait", "--for=condition=Established", "crd/istiooperators.install.istio.io")
+}
+
+// start runs a controller until stop is called or the test ends.
+func (w *world) start(settings Settings) (stop func()) {
+	settings.Namespaces, settings.RenewDeadline = []string{"istio-system"}, 10*time.Second
+	if settings.MetricsAddress == "" {
+		settings.MetricsAddress = "0"
+	}
+	if settings.Timeout == 0 {
+		settings.Timeout = time.Hour
+	}
+	config := w.ConfigFor(w.Token(w, "istio-operator", "istio-operator"))
+	ctx, cancel := context.WithCancel(context.Background())
+	done := make(chan error)
+	go func() { done <- Run(ctx, config, settings, slog.New(slog.NewTextHandler(w.Output(), nil))) }()
+	stop = sync.OnceFunc(func() {
+		cancel()
+		if err := <-done; err != nil {
+			w.Errorf("the controller ended with: %v", err)
+		}
+	})
+	w.Cleanup(stop)
+	return stop
+}
+
+func (w *world) pipe(stdin string, args ...string) string {
+	w.Helper()
+	cmd := exec.Command(testenv.Program(w, "kubectl"), append([]string{"--cache-dir", filepath.Join(filepath.Dir(w.Kubeconfig), "cache")}, args...)...)
+	var errs strings.Builder
+	cmd.Env, cmd.Stdin, cmd.Stderr = []string{"KUBECONFIG=" + w.Kubeconfig}, strings.NewReader(stdin), &errs
+	out, err := cmd.Output()
+	if err != nil {
+		w.Fatalf("kubectl %s: %v\n%s", strings.Join(args, " "), err, &errs)
+	}
+	return strings.TrimSpace(string(out))
+}
+
+func (w *world) kubectl(args ...string) string {
+	w.Helper()
+	return w.pipe("", append([]string{"-n", "istio-system"}, args...)...)
+}
+
+func (w *world) applyObjects(objects ...*unstructured.Unstructured) {
+	w.Helper()
+	var text strings.Builder
+	if err := manifest.Write(&text, objects); err != nil {
+		w.Fatal(err)
+	}
+	w.pipe(text.String(), "apply", "-f", "-")
+}
+
+func (w *world) apply(name, spec string) {
+	w.Helper()
+	w.pipe(fmt.Sprintf("apiVersion: %s\nkind: IstioOperator\nmetadata: {name: %s, namespace: istio-system}\nspec: %s", api.APIVersion, name, spec), "apply", "-f", "-")
+}
+
+// get returns a field of an object, or "" if the object is absent.
+func (w *world) get(object, path string) string {
+	w.Helper()
+	return w.kubectl("get", "--ignore-not-found", object, "-o", "jsonpath={"+path+"}")
+}
+
+func (w *world) exists(object string) bool {
+	w.Helper()
+	return w.get(object, ".metadata.name") != ""
+}
+
+// awaitStatus waits until the status of the present spec has this state and phrase.
+func (w *world) awaitStatus(name string, state api.State, phrase string) (status api.Status) {
+	w.Helper()
+	defer func() {
+		if w.Failed() {
+			w.Logf("the last status of %s: %+v", name, status)
+		}
+	}()
+	testkube.Eventually(w, fmt.Sprintf("%s is %s with %q", name, state, phrase), func() bool {
+		resources, _ := w.admin.Resources(w.Context()) // tried again
+		for _, r := range resources {
+			if r.GetName() == name {
+				status = statusOf(r)
+				return status.ObservedGeneration == r.GetGeneration() && status.Status == state && strings.Contains(status.Message, phrase)
+			}
+		}
+		return false
+	})
+	return status
+}
+
+func (w *world) awaitEvent(reason string) {
+	w.Helper()
+	testkube.Eventually(w, "there is an Event "+reason, func() bool {
+		return w.kubectl("get", "events", "--field-selector", "involvedObject.kind=IstioOperator,reason="+reason, "-o", "name") != ""
+	})
+}
+
+// barrier returns once the controller has worked through everything that was queued before it.
+func (w *world) barrier(spec string) {
+	w.Helper()
+	w.apply("barrier", spec)
+	w.awaitStatus("barrier", api.StateHealthy, "")
+	w.kubectl("delete", "iop/barrier", "--timeout=2m")
+}
