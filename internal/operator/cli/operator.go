@@ -1,0 +1,236 @@
+package cli
+
+import (
+	"cmp"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/spf13/cobra"
+	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
+
+	"github.com/mesh-capture/istio-cni/internal/operator/api"
+	"github.com/mesh-capture/istio-cni/internal/operator/cluster"
+	"github.com/mesh-capture/istio-cni/internal/operator/config"
+	"github.com/mesh-capture/istio-cni/internal/operator/controller"
+	"github.com/mesh-capture/istio-cni/internal/operator/manifest"
+	"github.com/mesh-capture/istio-cni/internal/operator/render"
+)
+
+func (a *app) operatorCommand() *cobra.Command {
+	cmd := group("operator", "Install, print or remove the in-cluster controller")
+	cmd.AddCommand(a.operatorInitCommand(), a.operatorDumpCommand(), a.operatorRemoveCommand())
+	return cmd
+}
+
+func registerPlace(cmd *cobra.Command, d *controller.Deployment) {
+	cmd.Flags().StringVar(&d.Namespace, "operatorNamespace", "istio-operator", "the controller's namespace")
+	cmd.Flags().StringVarP(&d.Revision, "revision", "r", "", "the revision whose resources the controller reconciles (default all)")
+}
+
+func registerDeployment(cmd *cobra.Command, d *controller.Deployment) {
+	registerPlace(cmd, d)
+	flags := cmd.Flags()
+	flags.StringVar(&d.Hub, "hub", "", "registry of the controller's image")
+	flags.StringVar(&d.Tag, "tag", "", "tag of the controller's image (default this version)")
+	flags.StringSliceVar(&d.PullSecrets, "imagePullSecrets", nil, "names of the secrets that pull the image")
+	flags.StringSliceVar(&d.Watched, "watchedNamespaces", []string{api.DefaultNamespace}, "namespaces whose resources are reconciled; empty is all")
+	flags.StringP("manifests", "d", "", "accepted for compatibility; the controller's chart is always built in")
+}
+
+func (a *app) operatorDumpCommand() *cobra.Command {
+	var d controller.Deployment
+	var format string
+	cmd := &cobra.Command{
+		Use: "dump", Short: "Print the controller's manifest", Args: cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			if format != "yaml" && format != "json" {
+				return fmt.Errorf("--output: %q is not a format; use yaml or json", format)
+			}
+			install, err := d.Install(cmd.Context(), render.Cluster{})
+			if err != nil {
+				return err
+			}
+			if format == "yaml" {
+				return manifest.Write(a.Out, install.Components.Objects())
+			}
+			encoder := json.NewEncoder(a.Out)
+			encoder.SetIndent("", "  ")
+			return encoder.Encode(map[string]any{"apiVersion": "v1", "kind": "List", "items": install.Components.Objects()})
+		},
+	}
+	registerDeployment(cmd, &d)
+	cmd.Flags().StringVarP(&format, "output", "o", "yaml", "yaml or json")
+	return cmd
+}
+
+func (a *app) operatorInitCommand() *cobra.Command {
+	var d controller.Deployment
+	var file string
+	var change changeFlags
+	cmd := &cobra.Command{
+		Use: "init", Short: "Install the controller and its CRD", Args: cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			return fatalIf(a.operatorInit(cmd.Context(), d, file, change))
+		},
+	}
+	registerDeployment(cmd, &d)
+	change.register(cmd)
+	cmd.Flags().StringVarP(&file, "filename", "f", "", "an IstioOperator to store once the controller runs")
+	return cmd
+}
+
+func fatalIf(err error) error {
+	if err != nil {
+		return exit(fatal, err)
+	}
+	return nil
+}
+
+func (a *app) operatorInit(ctx context.Context, d controller.Deployment, file string, change changeFlags) error {
+	c, detected, err := a.connect()
+	if err != nil {
+		return err
+	}
+	install, err := d.Install(ctx, detected)
+	if err != nil {
+		return err
+	}
+	var resource *unstructured.Unstructured
+	if file != "" {
+		if resource, err = a.resourceToStore(file); err != nil {
+			return err
+		}
+		if err := d.Reconciles(cluster.StoredOwner(resource)); err != nil {
+			return fmt.Errorf("%s: %w", file, err)
+		}
+		install.Namespaces = append(install.Namespaces, resource.GetNamespace())
+	}
+	plan, err := c.Plan(ctx, install, a.options(change, false))
+	if err != nil {
+		return err
+	}
+	a.showChanges(plan.Changes, plan.Notes, a.dryRun)
+	if a.stopsAtDryRun() {
+		return nil
+	}
+	if err := c.Apply(ctx, plan).Err(); err != nil || resource == nil {
+		return err
+	}
+	if err := c.Store(ctx, resource); err != nil {
+		return err
+	}
+	fmt.Fprintf(a.Out, "Stored the resource. Follow it with: kubectl get iop -n %s %s -w\n", resource.GetNamespace(), resource.GetName())
+	return nil
+}
+
+// resourceToStore validates a file, and returns it as written, without its profile.
+func (a *app) resourceToStore(file string) (*unstructured.Unstructured, error) {
+	source, err := config.ReadFile(file, a.In)
+	if err != nil {
+		return nil, err
+	}
+	loaded, err := config.Load(config.Input{Files: []config.Source{source}, NoProfileFiles: true})
+	if err != nil {
+		return nil, err
+	}
+	written, err := manifest.Parse(source.Name, source.Data)
+	if err != nil {
+		return nil, err
+	}
+	if len(written) != 1 || loaded.Resource.Name == "" {
+		return nil, fmt.Errorf("%s: a stored resource needs apiVersion, kind and metadata.name", source.Name)
+	}
+	resource := &unstructured.Unstructured{Object: map[string]any{"spec": written[0].Object["spec"]}}
+	resource.SetGroupVersionKind(api.GroupVersionKind)
+	resource.SetName(loaded.Resource.Name)
+	resource.SetNamespace(loaded.Resource.Namespace)
+	resource.SetLabels(loaded.Resource.Labels)
+	resource.SetAnnotations(loaded.Resource.Annotations)
+	// These are text even where they look like numbers, and as JSON 1.20 would become 1.2.
+	keepText(resource.Object["spec"], loaded.Resource.Spec)
+	return resource, nil
+}
+
+// keepText replaces each number in written with the string that the validated spec has in its place.
+func keepText(written any, spec api.Spec) {
+	var typed any
+	text, _ := json.Marshal(spec) // it was decoded from JSON's types
+	_ = json.Unmarshal(text, &typed)
+	var walk func(written, typed any) any
+	walk = func(written, typed any) any {
+		switch node := written.(type) {
+		case map[string]any:
+			other, _ := typed.(map[string]any)
+			for key, value := range node {
+				node[key] = walk(value, other[key])
+			}
+		case []any:
+			if other, _ := typed.([]any); len(other) == len(node) {
+				for i := range node {
+					node[i] = walk(node[i], other[i])
+				}
+			}
+		case float64:
+			if text, ok := typed.(string); ok {
+				return text
+			}
+		}
+		return written
+	}
+	walk(written, typed)
+}
+
+func (a *app) operatorRemoveCommand() *cobra.Command {
+	var d controller.Deployment
+	var change changeFlags
+	var purge, force bool
+	cmd := &cobra.Command{
+		Use: "remove", Short: "Remove the controller, and leave its CRD, the resources and the mesh", Args: cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			if purge == (d.Revision != "") {
+				return errors.New("give one of --revision NAME (default, for a controller without one) and --purge")
+			}
+			c, _, err := a.connect()
+			if err != nil {
+				return exit(fatal, err)
+			}
+			target := cluster.Target{Controller: true, Namespace: d.Namespace, Revision: d.Revision, Purge: purge}
+			removal, err := c.PlanRemoval(cmd.Context(), target, a.options(change, false))
+			if err != nil {
+				return exit(fatal, err)
+			}
+			if !removal.Known && !purge && !force {
+				return exit(fatal, fmt.Errorf("namespace %s has no controller of revision %q; check --operatorNamespace, or pass --force", d.Namespace, d.Revision))
+			}
+			if held := heldResources(cmd.Context(), c, d.Revision); held != "" {
+				removal.Notes = append(removal.Notes, "With no controller, kubectl delete hangs on "+held+"; `istio-operator uninstall` removes a resource and its objects.")
+			}
+			var question string
+			if purge {
+				question = "This removes the controllers of every revision. Go ahead?"
+			}
+			return a.remove(cmd.Context(), c, removal, change, question, false)
+		},
+	}
+	registerPlace(cmd, &d)
+	change.register(cmd)
+	cmd.Flags().BoolVar(&purge, "purge", false, "remove the controllers of every revision")
+	cmd.Flags().BoolVar(&force, "force", false, "succeed even if the revision has no controller")
+	return cmd
+}
+
+// heldResources names the resources of a revision, or of any, that carry the finalizer.
+func heldResources(ctx context.Context, c *cluster.Client, revision string) string {
+	resources, _ := c.Resources(ctx) // only a note depends on them
+	var names []string
+	for _, r := range resources {
+		if own := cluster.StoredOwner(r).Revision; slices.Contains(r.GetFinalizers(), cluster.Finalizer) && cmp.Or(revision, own) == own {
+			names = append(names, r.GetNamespace()+"/"+r.GetName())
+		}
+	}
+	return strings.Join(names, ", ")
+}
