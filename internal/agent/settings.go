@@ -34,6 +34,13 @@ func (e Environment) get(name string) string {
 	return strings.TrimSpace(value)
 }
 
+// withoutServiceLinks hides what the kubelet sets for a Service: one named monitoring gives MONITORING_PORT=tcp://...
+func (e Environment) withoutServiceLinks(name string) (string, bool) {
+	value, set := e(name)
+	link := strings.HasSuffix(name, "_PORT") && strings.Contains(value, "://")
+	return value, set && !link
+}
+
 // settings is the whole configuration. addFlags fills most of it, and resolve checks it and derives the rest.
 type settings struct {
 	install install.Config
@@ -121,7 +128,7 @@ func (s *settings) unusedFlags() *pflag.FlagSet {
 }
 
 func (s *settings) resolve(flags *pflag.FlagSet, env Environment) error {
-	if err := envflag.Apply(flags, env); err != nil {
+	if err := envflag.Apply(flags, env.withoutServiceLinks); err != nil {
 		return err
 	}
 	in, r := &s.install, &s.repair

@@ -51,6 +51,7 @@ func TestSettings(t *testing.T) {
 		"native nftables beats the backend": {[]string{"NATIVE_NFTABLES=true", "CAPTURE_BACKEND=iptables"}, func(s *settings) bool {
 			return s.repair.Backend == "nftables" && s.install.Entry.NativeNftables
 		}},
+		"a Service's variable is no setting":   {[]string{"MONITORING_PORT=tcp://203.0.113.9:80"}, func(s *settings) bool { return s.metricsPort == 15014 }},
 		"an empty node name is not every node": {[]string{"REPAIR_NODE_NAME=", "NODE_NAME=a"}, func(s *settings) bool { return s.repair.Node == "a" }},
 		"Istio's other settings are accepted": {[]string{
 			"AMBIENT_ENABLED=false", "AMBIENT_DNS_CAPTURE=true", "AMBIENT_ENABLEMENT_SELECTOR=]", "ENABLE_AMBIENT_DETECTION_RETRY=true",

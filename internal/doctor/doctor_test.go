@@ -65,6 +65,10 @@ func TestEachFaultIsNamed(t *testing.T) {
 			a.Must(os.Remove(a.Path(primary)))
 			a.Write("proc/1/root/var/snap/microk8s/current/args/cni-network/10-a.conflist", "")
 		}, want: []string{"fail config-directory", "=> set platform=microk8s"}},
+		"the configuration is in the usual place": {fault: func(a node) {
+			a.Must(os.Remove(a.Path(primary)))
+			a.Write("proc/1/root/etc/cni/net.d/10-a.conflist", "")
+		}, settings: []string{"CNI_NET_DIR=/etc/other"}, want: []string{"fail config-directory", "=> set cniConfDir=/etc/cni/net.d"}},
 		"the node says what it is": {fault: func(a node) {
 			a.Must(os.Remove(a.Path(primary)))
 			_, err := a.Server.Client.CoreV1().Nodes().Create(t.Context(), &corev1.Node{

@@ -22,13 +22,14 @@ type platform struct {
 
 const k3sConfDir = "/var/lib/rancher/k3s/agent/etc/cni/net.d"
 
+// The defaults come first, since a platform may share one of their directories.
 var platforms = []platform{
+	{"cniConfDir=/etc/cni/net.d and cniBinDir=/opt/cni/bin, which are the defaults", "/etc/cni/net.d", "/opt/cni/bin", "", ""},
 	{"platform=k3s", k3sConfDir, "/var/lib/rancher/k3s/data/cni", "+k3s", ""},
 	{"platform=k3d", k3sConfDir, "/bin", "+k3s", ""},
 	{"platform=microk8s", "/var/snap/microk8s/current/args/cni-network", "/var/snap/microk8s/current/opt/cni/bin", "", "microk8s.io/cluster"},
 	{"platform=openshift", "/etc/cni/multus/net.d", "/var/lib/cni/bin", "", "node.openshift.io/os_id"},
 	{"platform=gke", "/etc/cni/net.d", "/home/kubernetes/bin", "-gke", ""},
-	{"cniConfDir=/etc/cni/net.d and cniBinDir=/opt/cni/bin, which are the defaults", "/etc/cni/net.d", "/opt/cni/bin", "", ""},
 }
 
 // host is what can be learnt of the node beyond the two mounted directories.
