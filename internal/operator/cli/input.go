@@ -67,6 +67,10 @@ func (a *app) readFiles(paths []string) ([]config.Source, error) {
 		}
 		sources = append(sources, source)
 	}
+	// An unset shell variable must not mean the default profile, which switches the CNI off.
+	if paths != nil && len(sources) == 0 {
+		return nil, errors.New("the file flag is empty, so it names no file; give a path, or - for standard input")
+	}
 	return sources, nil
 }
 

@@ -101,24 +101,30 @@ func group(use, short string) *cobra.Command {
 	return &cobra.Command{
 		Use:   use,
 		Short: short,
-		// The flags may be those of a misspelt command, which is the better thing to report.
-		FParseErrWhitelist:         cobra.FParseErrWhitelist{UnknownFlags: true},
 		SuggestionsMinimumDistance: 2,
 		Args:                       cobra.ArbitraryArgs,
 		RunE: func(cmd *cobra.Command, args []string) error {
 			if len(args) == 0 {
 				return cmd.Help()
 			}
-			hint := "see " + cmd.CommandPath() + " --help"
-			if near := cmd.SuggestionsFor(args[0]); len(near) > 0 {
-				hint = fmt.Sprintf("did you mean %q?", near[0])
-			}
-			return exit(exitUsage, fmt.Errorf("unknown command %q; %s", args[0], hint))
+			return unknownCommand(cmd, args[0])
 		},
 	}
 }
 
+func unknownCommand(parent *cobra.Command, name string) error {
+	hint := "see " + parent.CommandPath() + " --help"
+	if near := parent.SuggestionsFor(name); len(near) > 0 {
+		hint = fmt.Sprintf("did you mean %q?", near[0])
+	}
+	return exit(exitUsage, fmt.Errorf("unknown command %q; %s", name, hint))
+}
+
 func flagError(cmd *cobra.Command, err error) error {
+	// The flag may be that of a misspelt command, which is the better thing to report.
+	if args := cmd.Flags().Args(); cmd.HasSubCommands() && len(args) > 0 {
+		return unknownCommand(cmd, args[0])
+	}
 	hint := "see " + cmd.CommandPath() + " --help"
 	var unknown *pflag.NotExistError
 	if errors.As(err, &unknown) && unknown.GetSpecifiedShortnames() == "" {

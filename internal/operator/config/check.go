@@ -73,7 +73,7 @@ func (l *loader) checkValues() {
 	values, _ := treepath.Lookup[map[string]any](l.Tree, "spec", "values")
 	var invalid *jsonschema.ValidationError
 	// A mistake in a name or a type has been reported already, in better words.
-	if len(l.problems) == 0 && !l.force && values != nil && errors.As(chartValidator().Validate(values), &invalid) {
+	if !l.misshapen && values != nil && errors.As(chartValidator().Validate(values), &invalid) {
 		l.reportInvalid(invalid)
 	}
 
@@ -146,7 +146,7 @@ func (l *loader) checkSpec() {
 		l.doubt(part.Path.Keys("name"), checkGatewayName(part.Name))
 		l.checkLabels(part.Path.Keys("label"), part.Label)
 		if id := part.Namespace + "/" + part.Name; part.Enabled && seen[id] {
-			l.refuse(part.Path.Keys("name"), fmt.Errorf("two gateways are called %s; give each its own name", id))
+			l.refuse(part.Path.Keys("name"), sameGatewayName(part.Name))
 		} else if part.Enabled {
 			seen[id] = true
 		}

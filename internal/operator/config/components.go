@@ -1,6 +1,8 @@
 package config
 
 import (
+	"fmt"
+
 	"github.com/mesh-capture/istio-cni/internal/operator/api"
 	"github.com/mesh-capture/istio-cni/internal/operator/treepath"
 )
@@ -65,15 +67,27 @@ func (c *Config) DefaultNamespace() string {
 }
 
 // nameGateways gives a layer's unnamed gateways the default name, so that they merge with the profile's.
-func nameGateways(tree map[string]any) {
+// Since they merge by name, it refuses a name that one list has twice.
+func (l *loader) nameGateways(tree map[string]any) {
 	for _, kind := range GatewayKinds {
 		items, _ := treepath.Lookup[[]any](tree, "spec", "components", kind.Key)
-		for _, item := range items {
-			if gateway, ok := item.(map[string]any); ok && (gateway["name"] == nil || gateway["name"] == "") {
-				gateway["name"] = kind.DefaultName
+		seen := map[string]bool{}
+		for i, item := range items {
+			gateway, isMap := item.(map[string]any)
+			name, _ := gateway["name"].(string)
+			if isMap && name == "" {
+				name, gateway["name"] = kind.DefaultName, kind.DefaultName
 			}
+			if seen[name] {
+				l.refuse(specPath.Keys("components", kind.Key).With(treepath.Index(i)).Keys("name"), sameGatewayName(name))
+			}
+			seen[name] = isMap
 		}
 	}
+}
+
+func sameGatewayName(name string) error {
+	return fmt.Errorf("two gateways are called %s; give each its own name", name)
 }
 
 // switchGateways carries values.gateways.NAME.enabled over to the component.

@@ -46,6 +46,8 @@ type loader struct {
 	Config
 	force    bool
 	problems Problems
+	// misshapen is set once a name or a type has been reported, even if only as a warning.
+	misshapen bool
 }
 
 // Load merges the input over its profile. An invalid resource gives an error of type Problems.
@@ -70,7 +72,9 @@ func Load(in Input) (*Config, error) {
 	if in.Revision != "" {
 		l.assign(user, "--revision", treepath.Keys("spec", "revision"), in.Revision)
 	}
-	nameGateways(user)
+	if !l.failed() {
+		l.nameGateways(user)
+	}
 	if l.failed() {
 		return nil, l.problems
 	}
@@ -86,6 +90,9 @@ func Load(in Input) (*Config, error) {
 		if base, err = l.layer(base, doc); err != nil {
 			return nil, err
 		}
+	}
+	if l.failed() {
+		return nil, l.problems
 	}
 	// Only kube-system may run pods of the agent's priority there without a quota.
 	if strings.Contains(in.KubeVersion, "-gke") {
@@ -105,6 +112,9 @@ func AsWritten(force bool, docs ...Document) (*Config, error) {
 		if l.Tree, err = l.layer(l.Tree, doc); err != nil {
 			return nil, err
 		}
+	}
+	if l.failed() {
+		return nil, l.problems
 	}
 	// A release's own profiles cannot be known without the release.
 	if dir, _ := treepath.Lookup[string](l.Tree, "spec", "installPackagePath"); dir == "" {
@@ -140,12 +150,13 @@ func (l *loader) layer(under map[string]any, doc Document) (map[string]any, erro
 	if tree["spec"] == nil {
 		delete(tree, "spec")
 	}
-	nameGateways(tree)
+	l.nameGateways(tree)
 	return merge(under, tree), nil
 }
 
 func (l *loader) reportMistakes(source string, mistakes []schema.Mistake) {
 	for _, m := range mistakes {
+		l.misshapen = true
 		// What lies inside these reaches Helm as it is, so a newer chart may know better.
 		inside := len(m.Path) > 2 && m.Path[0] == treepath.Key("spec") &&
 			(m.Path[1] == treepath.Key("values") || m.Path[1] == treepath.Key("meshConfig"))
@@ -166,10 +177,8 @@ func (l *loader) failed() bool {
 	return slices.ContainsFunc(l.problems, func(p Problem) bool { return !p.Forceable })
 }
 
+// finish checks the merged tree, whose spec must have the right types, and decodes it.
 func (l *loader) finish() (*Config, error) {
-	if l.failed() {
-		return nil, l.problems
-	}
 	dropNulls(l.Tree)
 	switchGateways(l.Tree)
 	l.Tree["apiVersion"], l.Tree["kind"] = api.APIVersion, api.Kind

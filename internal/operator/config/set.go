@@ -1,7 +1,6 @@
 package config
 
 import (
-	"encoding/json"
 	"errors"
 	"fmt"
 	"regexp"
@@ -84,6 +83,7 @@ func (l *loader) assign(tree map[string]any, source string, path treepath.Path, 
 
 var (
 	secondAssignment = regexp.MustCompile(`,\s*[\w.\[\]]+=`)
+	listLiteral      = regexp.MustCompile(`^\{[^{}"]*\}$`) // not JSON, nor a template
 	listItem         = regexp.MustCompile(`(?s)(\\,|[^,])+`)
 	plainNumber      = regexp.MustCompile(`^-?(0|[1-9]\d*)(\.\d+)?$`)
 )
@@ -102,7 +102,7 @@ func valueNode(shape *schema.Shape, text string) (*yaml.Node, error) {
 		}
 		dropLines(docs[0])
 		return docs[0], nil
-	case shape.Is(schema.Array), unknown && braced && (text == "{}" || !json.Valid([]byte(text))):
+	case shape.Is(schema.Array), unknown && listLiteral.MatchString(text):
 		if braced {
 			text = text[1 : len(text)-1]
 		}

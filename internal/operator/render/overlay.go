@@ -7,6 +7,7 @@ import (
 	"slices"
 	"strings"
 
+	"go.yaml.in/yaml/v3"
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
 	"k8s.io/apimachinery/pkg/labels"
@@ -21,26 +22,25 @@ import (
 	"github.com/mesh-capture/istio-cni/internal/yamldoc"
 )
 
-func applyOverlays(cfg *config.Config, part config.Part, objects []*unstructured.Unstructured) error {
+// applyOverlays returns, for each object that it edited, the path of the last overlay to do so.
+func applyOverlays(cfg *config.Config, part config.Part, objects []*unstructured.Unstructured) (map[*unstructured.Unstructured]treepath.Path, error) {
+	lastEdit := map[*unstructured.Unstructured]treepath.Path{}
 	for i, overlay := range part.K8s.Overlays {
 		at := part.Path.Keys("k8s", "overlays").With(treepath.Index(i))
 		object, err := overlayTarget(overlay, part.Namespace, objects)
 		if err != nil {
-			return cfg.Problem(at, err)
+			return nil, cfg.Problem(at, err)
 		}
-		subject := overlay.Kind + " " + overlay.Name
-		soundBefore := checkObject(object) == nil
+		lastEdit[object] = at
 		shape := shapeOf(object)
 		for j, patch := range overlay.Patches {
-			if err := applyPatch(object.Object, shape, patch); err != nil {
-				return cfg.Problem(at.Keys("patches").With(treepath.Index(j)), fmt.Errorf("in %s, %w", subject, err))
+			at := at.Keys("patches").With(treepath.Index(j))
+			if err := applyPatch(object.Object, shape, patch, cfg.Written(at.Keys("value"))); err != nil {
+				return nil, cfg.Problem(at, fmt.Errorf("in %s %s, %w", overlay.Kind, overlay.Name, err))
 			}
 		}
-		if err := checkObject(object); err != nil && soundBefore {
-			return cfg.Problem(at, fmt.Errorf("breaks %s: %w", subject, err))
-		}
 	}
-	return nil
+	return lastEdit, nil
 }
 
 // overlayTarget finds the object by kind and name. The namespace only settles a tie, so that objects
@@ -79,7 +79,8 @@ func shapeOf(object *unstructured.Unstructured) *schema.Shape {
 	return schema.FromType(typed)
 }
 
-func applyPatch(object map[string]any, shape *schema.Shape, patch api.Patch) error {
+// applyPatch edits the object. written is the YAML of the patch's value, where that is known.
+func applyPatch(object map[string]any, shape *schema.Shape, patch api.Patch, written *yaml.Node) error {
 	if strings.TrimSpace(patch.Path) == "" {
 		return nil
 	}
@@ -94,7 +95,7 @@ func applyPatch(object map[string]any, shape *schema.Shape, patch api.Patch) err
 	if err != nil {
 		return fmt.Errorf("%s: %w", bad, err)
 	}
-	value, err := fit(patch.Value, shape, path)
+	value, err := fit(patch.Value, written, shape, path)
 	if err != nil {
 		return err
 	}
@@ -102,16 +103,18 @@ func applyPatch(object map[string]any, shape *schema.Shape, patch api.Patch) err
 }
 
 // fit returns a copy of a patch's value with the types that its place in the object calls for.
-func fit(value any, shape *schema.Shape, at treepath.Path) (any, error) {
-	data, err := json.Marshal([]any{value})
-	if err != nil {
-		return nil, err
+func fit(value any, node *yaml.Node, shape *schema.Shape, at treepath.Path) (any, error) {
+	if node == nil {
+		data, err := json.Marshal([]any{value})
+		if err != nil {
+			return nil, err
+		}
+		docs, err := yamldoc.Parse("value", data)
+		if err != nil {
+			return nil, err
+		}
+		node = docs[0].Content[0]
 	}
-	docs, err := yamldoc.Parse("value", data)
-	if err != nil {
-		return nil, err
-	}
-	node := docs[0].Content[0]
 	// Istio's overlays write maps as text. That stays text where the field is, or may be, a string.
 	if text, isText := value.(string); isText && (shape.Is(schema.Object) || shape.Is(schema.Array) || shape == nil && !json.Valid([]byte(text))) {
 		inner, err := yamldoc.Parse("value", []byte(text))
@@ -130,6 +133,11 @@ func fit(value any, shape *schema.Shape, at treepath.Path) (any, error) {
 func checkObject(object *unstructured.Unstructured) error {
 	if object.GetAPIVersion() == "" || object.GetKind() == "" || object.GetName() == "" {
 		return errors.New("it needs an apiVersion, a kind and a name")
+	}
+	if typed, err := scheme.Scheme.New(object.GroupVersionKind()); err == nil {
+		if err := runtime.DefaultUnstructuredConverter.FromUnstructured(object.Object, typed); err != nil {
+			return err
+		}
 	}
 	if !slices.Contains([]string{"DaemonSet", "Deployment", "StatefulSet"}, object.GetKind()) {
 		return nil

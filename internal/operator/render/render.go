@@ -148,10 +148,25 @@ func renderPart(ctx context.Context, cfg *config.Config, part config.Part, clust
 	if err != nil {
 		return nil, blame(cfg, part, err)
 	}
+	// What a chart itself gets wrong is not the k8s block's to answer for.
+	sound := slices.DeleteFunc(slices.Clone(objects), func(object *unstructured.Unstructured) bool { return checkObject(object) != nil })
 	if err := applySettings(cfg, part, objects); err != nil {
 		return nil, cfg.Problem(part.Path.Keys("k8s"), err)
 	}
-	return objects, applyOverlays(cfg, part, objects)
+	lastEdit, err := applyOverlays(cfg, part, objects)
+	if err != nil {
+		return nil, err
+	}
+	for _, object := range sound {
+		if err := checkObject(object); err != nil {
+			at, overlaid := lastEdit[object]
+			if !overlaid {
+				at = part.Path.Keys("k8s")
+			}
+			return nil, cfg.Problem(at, fmt.Errorf("breaks %s: %w", strings.TrimSpace(object.GetKind()+" "+object.GetName()), err))
+		}
+	}
+	return objects, nil
 }
 
 func chartOf(cfg *config.Config, part config.Part) (*chart.Chart, error) {
