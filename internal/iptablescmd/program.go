@@ -178,6 +178,7 @@ func (p *program) prove(ctx context.Context, netns *podnet.Namespace, config cap
 	}
 	ctx, cancel := context.WithTimeout(ctx, p.probeTimeout)
 	defer cancel()
+	p.log.Debug("validating", "port", p.probePort, "timeout", p.probeTimeout)
 	err = netns.Do(func() error { return validate.Probe(ctx, config, validate.Family(addrs), p.probePort) })
 	if err == nil {
 		p.log.Info("validation passed: the pod's traffic is captured")
