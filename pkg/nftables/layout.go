@@ -4,6 +4,8 @@ import (
 	"fmt"
 	"math"
 	"net/netip"
+	"reflect"
+	"slices"
 
 	"github.com/mesh-capture/istio-cni/pkg/capture"
 )
@@ -34,10 +36,37 @@ func plan(t capture.Table) map[capture.ChainName][]plannedRule {
 			for _, part := range r.Split(limit(len(r.Match.Dest.Items)), limit(len(r.Match.DestPort.Items))) {
 				chains[c.Name] = append(chains[c.Name],
 					plannedRule{part, setName(rangeSets, "ranges", part.Match.Dest), setName(portSets, "ports", part.Match.DestPort)})
+				if part.Action.Kind == capture.TProxy {
+					guard := chains[c.Name][len(chains[c.Name])-1]
+					guard.Rule = tproxyGuard(part)
+					chains[c.Name] = append(chains[c.Name], guard)
+				}
 			}
 		}
 	}
 	return chains
+}
+
+// tproxyGuard follows each tproxy rule. While the proxy is not listening, iptables' TPROXY drops the
+// packet, but nftables' goes on to the next rule: the application would be reached without mTLS.
+func tproxyGuard(r capture.Rule) capture.Rule {
+	r.Action = capture.Action{Kind: capture.Drop}
+	return r
+}
+
+// withoutGuards undoes that. A tproxy rule that has lost its guard is not one of ours.
+func withoutGuards(rules []capture.Rule) []capture.Rule {
+	for i := 0; i < len(rules); i++ {
+		if rules[i].Action.Kind != capture.TProxy {
+			continue
+		}
+		if want := tproxyGuard(rules[i]); i+1 < len(rules) && rules[i+1].Action == want.Action && reflect.DeepEqual(rules[i+1].Match, want.Match) {
+			rules = slices.Delete(rules, i+1, i+2)
+		} else {
+			rules[i] = capture.Rule{Live: rules[i].Live}
+		}
+	}
+	return rules
 }
 
 func setName[T any](names map[listKey[T]]string, kind string, set capture.Set[T]) string {

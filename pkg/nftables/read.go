@@ -70,6 +70,7 @@ func readTable(conn *nft.Conn, id capture.TableID) (capture.Table, error) {
 		for _, rule := range rules {
 			chain.Rules = append(chain.Rules, readRule(id.Family, rule, sets))
 		}
+		chain.Rules = withoutGuards(chain.Rules)
 		result.Chains = append(result.Chains, chain)
 	}
 	if len(damage.Rules) > 0 {
