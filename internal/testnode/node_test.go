@@ -27,6 +27,10 @@ func TestNodeTellsWhereConnectionsGoAndLeavesNothing(t *testing.T) {
 		if got := n.Outbound(t, pod, "udp", IP4+":53"); got != Outside {
 			t.Errorf("a DNS query reached %q, want %q", got, Outside)
 		}
+		n.InNetns(t, pod, "iptables", "-t", "nat", "-A", "OUTPUT", "-p", "udp", "-j", "REDIRECT", "--to-ports", "15053").Must(t)
+		if got := n.Outbound(t, pod, "udp", IP4+":53"); got != ProxyDNS {
+			t.Errorf("a redirected DNS query reached %q, want %q", got, ProxyDNS)
+		}
 
 		resume := n.PauseAPIServer(t)
 		if result := n.Try("timeout", "1", "kubectl", "get", "--raw", "/readyz"); result.Code == 0 {

@@ -40,7 +40,9 @@ func run(args []string, stdout io.Writer) (err error) {
 	case len(args) == 0:
 		return errors.New("name a part to play")
 	case args[0] == "proxy":
-		err = errors.Join(serve(captured("proxy-outbound"), "15001"), serve(captured("proxy-inbound"), "15006"), serveUDP("proxy-dns", ":15053"))
+		err = errors.Join(serve(captured("proxy-outbound"), "15001"), serve(captured("proxy-inbound"), "15006"),
+			// On loopback, so that the answer comes from the address that the query was redirected to.
+			serveUDP("proxy-dns", "127.0.0.1:15053"), serveUDP("proxy-dns", "[::1]:15053"))
 	case args[0] == "app":
 		err = errors.Join(serve(named("app"), "8080", "9090", "15020"), dial("tcp", "192.0.2.1:8080", stdout))
 	case args[0] == "outside":
