@@ -3,8 +3,8 @@
 e2e: e2e-deps ## Test on a real Kubernetes node in throwaway namespaces (root; TESTFLAGS='-run Name')
 	CGO_ENABLED=0 go test -tags e2e -count=1 -timeout 45m -v $(TESTFLAGS) ./internal/testnode ./test/e2e
 
-soak: e2e-deps ## Add and delete 1,000 pods on such a node while faults strike (root)
-	CGO_ENABLED=0 go test -tags soak -count=1 -timeout 45m -v $(TESTFLAGS) ./test/soak
+soak: e2e-deps ## Add and delete 1,000 pods on such a node while faults strike (root; TESTFLAGS='-pods N -seed N')
+	CGO_ENABLED=0 go test -tags soak -count=1 -timeout 45m -v ./test/soak $(TESTFLAGS)
 
 e2e-deps:
 	@hack/deps e2e
