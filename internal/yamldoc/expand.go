@@ -39,6 +39,10 @@ func (e *expander) expand(node *yaml.Node, depth int, via *yaml.Node) (*yaml.Nod
 		}
 		out.Content = append(out.Content, child)
 	}
+	// YAML takes such a space for a letter, so an indented key moves up a level, and "key: value" becomes one word.
+	if out.Style == 0 && strings.Contains(out.Value, "\u00a0") && (strings.HasPrefix(out.Value, "\u00a0") || nbspAfterKey.MatchString(out.Value)) {
+		return nil, &Error{e.file, node.Line, noBreakSpace}
+	}
 	if out.Kind == yaml.MappingNode {
 		return &out, e.settleKeys(&out)
 	}
@@ -58,8 +62,6 @@ func (e *expander) settleKeys(m *yaml.Node) error {
 			inherited = append(inherited, value.Content...)
 		case key.ShortTag() == "!!merge":
 			inherited = append(inherited, value)
-		case key.Style == 0 && strings.HasPrefix(key.Value, "\u00a0"):
-			return Errorf(e.file, key, "this line is indented with no-break spaces (U+00A0), as in text copied from a web page; use plain spaces")
 		case repeated:
 			return Errorf(e.file, key, "duplicate key %q, first on line %d; merge the two, or put --- between two documents", key.Value, first)
 		default:

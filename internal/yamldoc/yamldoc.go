@@ -9,6 +9,7 @@ import (
 	"io"
 	"os"
 	"regexp"
+	"slices"
 	"strconv"
 	"strings"
 
@@ -125,8 +126,12 @@ var (
 	parserMessage = regexp.MustCompile(`(?s)^(?:yaml: )?(?:line (\d+): )?(.*)$`)
 	unknownAnchor = regexp.MustCompile(`^unknown anchor '(.*)' referenced`)
 	tabIndent     = regexp.MustCompile(`^[ -]*\t\s*\S`)
+	codeFence     = regexp.MustCompile("^\\s*```")
+	nbspAfterKey  = regexp.MustCompile(`^[ -]*[\w./-]+:\x{a0}`)
 	bareStar      = regexp.MustCompile(`[:-] +\*\s*(#.*)?$`)
 )
+
+const noBreakSpace = "this line has a no-break space (U+00A0), as in text copied from a web page; use plain spaces"
 
 // syntaxError rewords the parser's message. Its line is often where the enclosing value began, so the
 // usual culprits are looked for from there on.
@@ -150,6 +155,10 @@ func syntaxError(name string, text []byte, err error) error {
 		message = "this line is indented with a tab, which YAML forbids; use spaces"
 	case strings.Contains(message, "expected alphabetic or numeric") && find(bareStar):
 		message = `a bare * starts an alias in YAML; write "*" in quotes`
+	case strings.Contains(message, "cannot start any token") && find(codeFence):
+		message = "this line is a Markdown code fence; remove it and its partner"
+	case slices.ContainsFunc(lines[:min(line+1, len(lines))], nbspAfterKey.MatchString):
+		line, message = slices.IndexFunc(lines, nbspAfterKey.MatchString)+1, noBreakSpace
 	case anchor != nil && find(regexp.MustCompile(`\*`+regexp.QuoteMeta(anchor[1]))):
 		message = fmt.Sprintf("no anchor &%s comes before this alias; define it, or quote the value", anchor[1])
 	default:

@@ -13,7 +13,6 @@ import (
 	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
 	"sigs.k8s.io/yaml"
 
-	"github.com/mesh-capture/istio-cni/internal/operator/config"
 	"github.com/mesh-capture/istio-cni/internal/operator/manifest"
 )
 
@@ -86,7 +85,7 @@ func (a *app) readManifest(path string, directory bool) ([]*unstructured.Unstruc
 	}
 	var all []*unstructured.Unstructured
 	for _, path := range paths {
-		source, err := config.ReadFile(path, a.In)
+		source, err := a.readFile(path)
 		if err != nil {
 			return nil, err
 		}

@@ -10,6 +10,7 @@ import (
 
 	"github.com/mesh-capture/istio-cni/internal/operator/config"
 	"github.com/mesh-capture/istio-cni/internal/operator/render"
+	"github.com/mesh-capture/istio-cni/internal/yamldoc"
 )
 
 // inputFlags say which resource a command works on.
@@ -61,7 +62,7 @@ func (a *app) readFiles(paths []string) ([]config.Source, error) {
 		case path == "-":
 			stdinUsed = true
 		}
-		source, err := config.ReadFile(path, a.In)
+		source, err := a.readFile(path)
 		if err != nil {
 			return nil, err
 		}
@@ -72,6 +73,23 @@ func (a *app) readFiles(paths []string) ([]config.Source, error) {
 		return nil, errors.New("the file flag is empty, so it names no file; give a path, or - for standard input")
 	}
 	return sources, nil
+}
+
+// readFile reads a file or, for "-", standard input, which may be a terminal that never ends.
+func (a *app) readFile(path string) (config.Source, error) {
+	var source config.Source
+	done := make(chan error, 1)
+	go func() {
+		var err error
+		source, err = config.ReadFile(path, a.In)
+		done <- err
+	}()
+	select {
+	case err := <-done:
+		return source, err
+	case <-a.interrupted:
+		return config.Source{}, errors.New("interrupted while reading " + yamldoc.Name(path))
+	}
 }
 
 var errStdinTwice = errors.New("standard input (-) can be read only once; put the other input in a file")

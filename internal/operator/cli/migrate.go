@@ -54,7 +54,7 @@ func (a *app) filesToMigrate(ctx context.Context, args []string) ([]migrate.File
 	if info, err := os.Stat(args[0]); err == nil && info.IsDir() {
 		return migrate.Find(args[0])
 	}
-	source, err := config.ReadFile(args[0], a.In)
+	source, err := a.readFile(args[0])
 	return []migrate.File{{Source: source}}, err
 }
 

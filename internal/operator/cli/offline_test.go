@@ -2,6 +2,8 @@ package cli
 
 import (
 	"bytes"
+	"context"
+	"io"
 	"os"
 	"path/filepath"
 	"strings"
@@ -90,6 +92,17 @@ func TestOfflineCommands(t *testing.T) {
 		if code != tc.code || !matches(stdout, tc.stdout) || !matches(stderr, tc.stderr) {
 			t.Errorf("%s: got exit %d, %.300q and %q; want %d, %q and %q", tc.line, code, stdout, stderr, tc.code, tc.stdout, tc.stderr)
 		}
+	}
+}
+
+func TestAnInterruptEndsAWaitForInput(t *testing.T) {
+	stdin, typist := io.Pipe()
+	defer typist.Close()
+	ctx, interrupt := context.WithCancel(t.Context())
+	interrupt()
+	var errs bytes.Buffer
+	if code := Run(ctx, []string{"validate", "-f", "-"}, Streams{In: stdin, Out: io.Discard, Err: &errs}); code != 1 || !strings.Contains(errs.String(), "interrupted") {
+		t.Errorf("exit %d: %s", code, &errs)
 	}
 }
 

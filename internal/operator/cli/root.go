@@ -29,6 +29,8 @@ type Streams struct {
 // app is what every command shares: the streams and the global flags.
 type app struct {
 	Streams
+	interrupted <-chan struct{}
+
 	kubeconfig, context       string
 	namespace, istioNamespace string
 	dryRun                    bool
@@ -53,7 +55,7 @@ func exit(code int, err error) error { return exitError{code, err} }
 
 // Run runs the command that args name and returns the exit code.
 func Run(ctx context.Context, args []string, streams Streams) int {
-	root := (&app{Streams: streams}).root()
+	root := (&app{Streams: streams, interrupted: ctx.Done()}).root()
 	root.SetArgs(append([]string{}, args...))
 	err := root.ExecuteContext(ctx)
 	if err == nil {
@@ -99,8 +101,8 @@ func (a *app) root() *cobra.Command {
 // group returns a command that only holds others.
 func group(use, short string) *cobra.Command {
 	return &cobra.Command{
-		Use:   use,
-		Short: short,
+		Use:                        use,
+		Short:                      short,
 		SuggestionsMinimumDistance: 2,
 		Args:                       cobra.ArbitraryArgs,
 		RunE: func(cmd *cobra.Command, args []string) error {

@@ -241,7 +241,7 @@ func (l *loader) warnUnswitched(user map[string]any) {
 			}
 		}
 		for _, path := range paths {
-			if _, switched := path.Keys("enabled").Get(l.Tree); !switched {
+			if enabled, _ := path.Keys("enabled").Get(l.Tree); enabled == nil {
 				l.warn(path, "has no enabled field, so it is off; add enabled: true to install it")
 			}
 		}

@@ -53,6 +53,9 @@ type Report struct {
 // Inject edits every pod template in the documents of the named file. After an error, discard them.
 func (in *Injector) Inject(file string, docs []*yaml.Node) (Report, error) {
 	var report Report
+	if len(docs) == 0 {
+		return report, &yamldoc.Error{File: file, Message: "is empty; expected Kubernetes objects"}
+	}
 	for _, object := range workload.Objects(docs) {
 		switch yamldoc.Text(object, "kind") {
 		case "":

@@ -271,6 +271,7 @@ func TestMistakes(t *testing.T) {
 		podText("status.sidecar.istio.io/port: x", "", ""):         "app.yaml:4: Pod p: annotation status.sidecar.istio.io/port:",
 		podText("proxy.istio.io/config: '{a'", "", ""):             "app.yaml:4: Pod p: annotation proxy.istio.io/config:",
 		"kind: IstioOperator":                                      "pass it with --config",
+		"# nothing":                                                "app.yaml: is empty",
 		"a: b":                                                     "app.yaml:1: this document has no kind",
 	} {
 		if _, _, err := try(t, text, cniOn); err == nil || !strings.Contains(err.Error(), want) {
