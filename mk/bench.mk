@@ -1,0 +1,12 @@
+.PHONY: bench fuzz
+
+FUZZTIME ?= 2m
+
+bench: ## Measure ADD, connect() and the agent (root; BENCH=Add picks some)
+	@hack/deps bench
+	CGO_ENABLED=0 go test -tags bench -run '^$$' -bench '$(or $(BENCH),.)' -benchtime 1x -timeout 30m ./test/bench
+
+fuzz: ## Run each fuzz target for FUZZTIME
+	@git grep -oE '^func Fuzz[A-Za-z]+' -- '*_test.go' | while IFS=': ' read -r file _ target; do \
+		CGO_ENABLED=0 go test -run '^$$' -fuzz "^$$target$$" -fuzztime $(FUZZTIME) "./$${file%/*}" || exit; \
+	done
