@@ -1,12 +1,20 @@
 package cli
 
 import (
+	"fmt"
+	"io"
+	"net/http"
+	"net/http/httptest"
+	"net/http/httputil"
+	"net/url"
 	"strings"
 	"testing"
 
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/client-go/rest"
 
+	"github.com/mesh-capture/istio-cni/internal/testkube"
 	"github.com/mesh-capture/istio-cni/internal/version"
 )
 
@@ -253,6 +261,36 @@ func TestComponentsWaitForTheirParents(t *testing.T) {
 	}
 	s.has(false, agentSet, agentRole, "deployment/istio-ingressgateway")
 	s.has(true, "deployment/istiod")
+}
+
+func TestGKEIsDetected(t *testing.T) {
+	s := newSession(t)
+	target, err := url.Parse(s.URL)
+	if err != nil {
+		t.Fatal(err)
+	}
+	proxy := httputil.NewSingleHostReverseProxy(target)
+	if proxy.Transport, err = rest.TransportFor(s.Config); err != nil {
+		t.Fatal(err)
+	}
+	mux := http.NewServeMux()
+	mux.Handle("/", proxy)
+	mux.HandleFunc("/version", func(w http.ResponseWriter, _ *http.Request) {
+		_, _ = io.WriteString(w, `{"major": "1", "minor": "34", "gitVersion": "v1.34.1-gke.100"}`)
+	})
+	front := httptest.NewServer(mux)
+	defer front.Close()
+	gke := &session{T: t, Server: &testkube.Server{Kubeconfig: s.file(fmt.Sprintf(
+		"{current-context: c, contexts: [{name: c, context: {cluster: c}}], clusters: [{name: c, cluster: {server: %q}}]}", front.URL))}}
+
+	gke.ok("manifest generate --cluster-specific --set profile=cni", "namespace: kube-system", "/home/kubernetes/bin")
+	gke.ok(installCNI)
+	if volumes := s.kubectl("get", "-n", "kube-system", agentSet, "-o", "jsonpath={..hostPath.path}"); !strings.Contains(volumes, "/home/kubernetes/bin") {
+		t.Errorf("the host paths are %s", volumes)
+	}
+	front.Close()
+	gke.exits(1, installCNI, "check --kubeconfig")
+	gke.exits(255, "uninstall --purge -y", "check --kubeconfig")
 }
 
 func TestVerifyInstall(t *testing.T) {

@@ -18,11 +18,10 @@ import (
 
 // planCNI keeps the cluster to one CNI, configured by one install at a time.
 func (c *Client) planCNI(ctx context.Context, p *Plan, present []*object) error {
-	at := slices.IndexFunc(p.install.Components, func(c render.Component) bool { return c.Name == api.CNI && c.State == render.Enabled })
-	if at < 0 {
+	component, owner := p.install.Components.Get(api.CNI), p.install.Owner
+	if component.State != render.Enabled {
 		return nil
 	}
-	component, owner := p.install.Components[at], p.install.Owner
 	present = slices.DeleteFunc(slices.Clone(present), func(o *object) bool { return componentOf(o) != api.CNI })
 
 	// The controller reverts whatever differs from the resource that holds the CNI, so others only join it.
@@ -136,7 +135,7 @@ func (c *Client) awaitAgents(ctx context.Context, namespace string, options Opti
 	}
 	var left []string
 	for _, pod := range pods.Items {
-		left = append(left, fmt.Sprintf("pod %s on node %s has not stopped", pod.Name, pod.Spec.NodeName))
+		left = append(left, podName(&pod)+" has not stopped")
 	}
 	err = withReasons(err, left)
 	if options.AbandonAgents {

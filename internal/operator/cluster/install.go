@@ -101,7 +101,7 @@ func (c *Client) applyComponent(ctx context.Context, p *Plan, component render.C
 	if component.Name == api.CNI {
 		for _, o := range p.followed {
 			objects = append(objects, o)
-			if err := c.setUsers(ctx, o, func(users []user) []user { return append(slices.DeleteFunc(users, owner.is), owner.user()) }); err != nil {
+			if err := c.setUsers(ctx, o, owner.join); err != nil {
 				return nil, err
 			}
 		}

@@ -92,6 +92,14 @@ func (o Owner) is(u user) bool {
 	return u.Name == labelValue(o.commandLineName()) && u.Revision == o.Revision
 }
 
+// join adds this install to users. It keeps their order, or sharers would wake each other for ever.
+func (o Owner) join(users []user) []user {
+	if slices.Contains(users, o.user()) {
+		return users
+	}
+	return append(slices.DeleteFunc(users, o.is), o.user())
+}
+
 // labelValue fits a name, which may have 253 characters, into a label's 63.
 func labelValue(name string) string {
 	if len(name) <= validation.LabelValueMaxLength {

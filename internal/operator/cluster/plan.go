@@ -139,10 +139,13 @@ func (c *Client) installed(ctx context.Context, install Install) ([]*object, err
 // stale selects this install's objects that its output no longer has.
 func (p *Plan) stale() selection {
 	rendered, judged := map[Ref]bool{}, map[api.ComponentName]bool{}
-	s := selection{leaving: p.install.Owner.is}
+	s := selection{
+		leaving:       p.install.Owner.is,
+		cniStays:      p.install.Components.Get(api.CNI).State == render.Enabled,
+		rewritesPilot: p.install.Components.Get(api.Pilot).State == render.Enabled,
+	}
 	for _, component := range p.install.Components {
 		judged[component.Name] = component.State != render.Skipped
-		s.cniStays = s.cniStays || component.Name == api.CNI && component.State == render.Enabled
 		for _, o := range component.Objects {
 			rendered[refOf(o)] = true
 		}

@@ -31,6 +31,8 @@ type selection struct {
 	unowned bool
 	// cniStays is set when the leaving install goes on using the CNI, only without these objects.
 	cniStays bool
+	// rewritesPilot is set when the run applies the leaving install's istiod.
+	rewritesPilot bool
 	// force removes the CNI even if others use it.
 	force bool
 }
@@ -110,7 +112,8 @@ func (c *Client) planRemovals(ctx context.Context, present []*object, s selectio
 	for _, injector := range injectors {
 		revision := injector.Labels[revisionLabel]
 		switch {
-		case s.force && s.unowned, appliedByUs(injector) && slices.ContainsFunc(usersOf(injector), s.leaving) && s.reaches(injector):
+		case s.unowned, slices.ContainsFunc(usersOf(injector), s.leaving) && (s.rewritesPilot || s.covers(injector)):
+			// This run removes or reconfigures that istiod.
 		case s.force || slices.Contains(cniLeavers, revision):
 			notes = append(notes, fmt.Sprintf("The istiod of revision %s leaves capture to the CNI (%s), so its new pods will not start without it. Give it the values from `istio-operator manifest values`.", revision, refOf(injector)))
 		default:
@@ -125,14 +128,7 @@ func (c *Client) planRemovals(ctx context.Context, present []*object, s selectio
 			removals[i].keptFor = strings.Join(others, ", ")
 		}
 	}
-	return removals, nil, nil
-}
-
-// reaches reports whether this run rewrites or removes an object's component.
-func (s selection) reaches(o *object) bool {
-	anyOther := o.DeepCopy()
-	anyOther.Name = ""
-	return s.covers(anyOther)
+	return removals, []string{"The CNI is kept for " + strings.Join(others, ", ") + "; `istio-operator uninstall --force` removes it regardless."}, nil
 }
 
 // remove carries out removals, children before parents.

@@ -68,10 +68,7 @@ func (c *Client) reasons(ctx context.Context, workloads ...*unstructured.Unstruc
 			if warning := warnings[pod.UID]; warning != "" && !strings.Contains(reason, warning) {
 				reason += "; last warning: " + warning
 			}
-			if pod.Spec.NodeName != "" {
-				pod.Name += " on node " + pod.Spec.NodeName
-			}
-			lines = append(lines, fmt.Sprintf("pod %s: %s", pod.Name, reason))
+			lines = append(lines, podName(&pod)+": "+reason)
 		}
 	}
 	return lines
@@ -89,6 +86,13 @@ func (c *Client) warnings(ctx context.Context, namespace string) map[types.UID]s
 		latest[event.InvolvedObject.UID] = oneLine(event.Message)
 	}
 	return latest
+}
+
+func podName(pod *corev1.Pod) string {
+	if pod.Spec.NodeName == "" {
+		return "pod " + pod.Name
+	}
+	return "pod " + pod.Name + " on node " + pod.Spec.NodeName
 }
 
 // podReason returns "" for a pod that is ready or has done its work.

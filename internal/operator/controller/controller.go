@@ -106,53 +106,61 @@ type watcher struct {
 }
 
 func (w watcher) run(ctx context.Context) error {
-	served := func(kind schema.GroupVersionKind) bool {
-		_, err := w.mgr.GetRESTMapper().RESTMapping(kind.GroupKind(), kind.Version)
-		if err != nil && !meta.IsNoMatchError(err) {
-			w.log.Warn("cannot ask the cluster for a kind", "kind", kind.Kind, "error", err)
-		}
-		return err == nil
-	}
-	if !served(api.GroupVersionKind) {
+	if !w.served(api.GroupVersionKind) {
 		w.log.Info("waiting for the IstioOperator CRD")
 	}
-	for !served(api.GroupVersionKind) {
+	for !w.served(api.GroupVersionKind) {
 		if !sleep(ctx, time.Second) {
 			return nil
 		}
 	}
-	w.log.Info("watching IstioOperator resources")
-	if err := w.loop.Watch(source.Kind(w.resources, stub(api.GroupVersionKind), &handler.EnqueueRequestForObject{}, edited)); err != nil {
+	// Objects are watched before any is applied, so that no deletion goes unseen.
+	left, err := w.watchOwned(ctx, cluster.PrunableKinds)
+	if err != nil {
 		return err
 	}
+	w.log.Info("watching IstioOperator resources")
+	err = w.loop.Watch(source.Kind(w.resources, stub(api.GroupVersionKind), &handler.EnqueueRequestForObject{}, edited))
+	for err == nil && len(left) > 0 && sleep(ctx, 30*time.Second) {
+		left, err = w.watchOwned(ctx, left)
+	}
+	return err
+}
 
-	// Any resource may share an object, and there are few, so each change wakes them all.
-	everyResource := handler.EnqueueRequestsFromMapFunc(w.everyResource)
-	for left := slices.Clone(cluster.PrunableKinds); len(left) > 0; {
-		var later []schema.GroupVersionKind
-		for _, kind := range left {
-			if !served(kind) {
-				later = append(later, kind)
-				continue
-			}
-			list := &metav1.PartialObjectMetadataList{}
-			list.SetGroupVersionKind(kind.GroupVersion().WithKind(kind.Kind + "List"))
-			if err := w.mgr.GetAPIReader().List(ctx, list, client.Limit(1)); err != nil {
-				if !apierrors.IsForbidden(err) || slices.Contains(cluster.CNIKinds, kind) {
-					w.log.Warn("cannot watch a kind yet", "kind", kind.Kind, "error", err)
-					later = append(later, kind)
-				}
-				continue
-			}
-			if err := w.loop.Watch(source.Kind(w.mgr.GetCache(), stub(kind), everyResource, drifted)); err != nil {
-				return err
-			}
+func (w watcher) served(kind schema.GroupVersionKind) bool {
+	_, err := w.mgr.GetRESTMapper().RESTMapping(kind.GroupKind(), kind.Version)
+	if err != nil && !meta.IsNoMatchError(err) {
+		w.log.Warn("cannot ask the cluster for a kind", "kind", kind.Kind, "error", err)
+	}
+	return err == nil
+}
+
+// watchOwned watches the kinds that it can, and returns those worth another try.
+func (w watcher) watchOwned(ctx context.Context, kinds []schema.GroupVersionKind) (left []schema.GroupVersionKind, err error) {
+	for _, kind := range kinds {
+		if !w.served(kind) {
+			left = append(left, kind)
+			continue
 		}
-		if left = later; !sleep(ctx, 30*time.Second) {
-			break
+		switch err := w.mgr.GetAPIReader().List(ctx, stubList(kind), client.Limit(1)); {
+		case ctx.Err() != nil:
+		case err == nil:
+			// Any resource may share an object, and there are few, so each change wakes them all.
+			if err := w.loop.Watch(source.Kind(w.mgr.GetCache(), stub(kind), handler.EnqueueRequestsFromMapFunc(w.everyResource), drifted)); err != nil {
+				return nil, err
+			}
+		case !apierrors.IsForbidden(err) || slices.Contains(cluster.CNIKinds, kind):
+			w.log.Warn("cannot watch a kind yet", "kind", kind.Kind, "error", err)
+			left = append(left, kind)
 		}
 	}
-	return nil
+	return left, nil
+}
+
+func stubList(kind schema.GroupVersionKind) *metav1.PartialObjectMetadataList {
+	list := &metav1.PartialObjectMetadataList{}
+	list.SetGroupVersionKind(kind.GroupVersion().WithKind(kind.Kind + "List"))
+	return list
 }
 
 func sleep(ctx context.Context, d time.Duration) bool {
@@ -171,8 +179,7 @@ func stub(kind schema.GroupVersionKind) client.Object {
 }
 
 func (w watcher) everyResource(ctx context.Context, _ client.Object) []reconcile.Request {
-	list := &metav1.PartialObjectMetadataList{}
-	list.SetGroupVersionKind(api.GroupVersionKind.GroupVersion().WithKind(api.Kind + "List"))
+	list := stubList(api.GroupVersionKind)
 	if err := w.resources.List(ctx, list); err != nil && ctx.Err() == nil {
 		w.log.Warn("cannot list the resources", "error", err)
 	}

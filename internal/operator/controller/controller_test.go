@@ -170,15 +170,21 @@ func TestAFailureIsRetriedAndADeadNodeDoesNotHoldTheDeletion(t *testing.T) {
 func TestResourcesShareTheCNIWithoutFighting(t *testing.T) {
 	w := newWorld(t, nil)
 	w.installCRD()
-	w.start(Settings{Concurrency: 2})
+	w.start(Settings{})
 	image := func() string { return w.get(agentSet, ".spec.template.spec.containers[0].image") }
 	w.apply("old", "{profile: cni, revision: old, values: {cni: {tag: old}}}")
 	w.awaitStatus("old", api.StateHealthy, "")
 	w.apply("new", "{profile: cni, revision: new, values: {cni: {tag: new}}}")
 	w.awaitStatus("new", api.StateHealthy, "IstioOperator istio-system/old configures it")
-	if generation := w.get(agentSet, ".metadata.generation"); generation != "1" {
-		t.Errorf("the DaemonSet is at generation %s", generation)
+	w.apply("third", "{profile: cni, revision: third}")
+	w.awaitStatus("third", api.StateHealthy, "configures it")
+	w.barrier("{profile: empty}") // the holder takes up the list of sharers once
+	settled := w.get(agentSet, ".metadata.resourceVersion")
+	w.barrier("{profile: empty}")
+	if w.get(agentSet, ".metadata.resourceVersion") != settled || w.get(agentSet, ".metadata.generation") != "1" {
+		t.Error("the sharers keep writing the DaemonSet")
 	}
+	w.kubectl("delete", "iop/third", "--timeout=2m")
 
 	w.kubectl("delete", "--wait=false", agentSet)
 	testkube.Eventually(t, "the holder restores it", func() bool { return strings.HasSuffix(image(), ":old") })

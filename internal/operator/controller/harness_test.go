@@ -54,7 +54,8 @@ func newWorld(t *testing.T, chartValues map[string]any) *world {
 	}
 	w.applyObjects(objects...)
 	t.Cleanup(func() {
-		w.kubectl("delete", "pods,events", "--all", "-A", "--force")
+		w.kubectl("delete", "pods", "--all", "--force")
+		w.kubectl("delete", "--raw", "/api/v1/namespaces/istio-system/events")
 		w.uninstall(cluster.Target{Purge: true})
 	})
 	return w

@@ -184,7 +184,7 @@ func (r *reconciler) apply(ctx context.Context, resource *unstructured.Unstructu
 // options make a wait pending until the timeout, and a failure after it. Agents that have not stopped
 // by then are on dead nodes, and no user is present to force the matter.
 func (r *reconciler) options(resource *unstructured.Unstructured, waited time.Duration) cluster.Options {
-	return cluster.Options{NoWait: waited < r.settings.Timeout, AbandonAgents: true, Progress: func(e cluster.Event) {
+	return cluster.Options{NoWait: waited < r.settings.Timeout, AbandonAgents: true, Force: r.settings.Force, Progress: func(e cluster.Event) {
 		if e.Phase == cluster.Notice {
 			r.event(resource, corev1.EventTypeWarning, reasonAgentsLeft, e.Text)
 		}
