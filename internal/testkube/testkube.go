@@ -16,9 +16,11 @@ import (
 	"testing"
 	"time"
 
+	"github.com/go-logr/logr"
 	"k8s.io/client-go/kubernetes"
 	"k8s.io/client-go/rest"
 	"sigs.k8s.io/controller-runtime/pkg/envtest"
+	ctrllog "sigs.k8s.io/controller-runtime/pkg/log"
 
 	"github.com/mesh-capture/istio-cni/internal/testenv"
 )
@@ -149,6 +151,7 @@ func start(paths map[string]string) (_ *Server, err error) {
 	}
 	defer log.Close()
 
+	ctrllog.SetLogger(logr.Discard()) // left unset, it prints a stack
 	env := &envtest.Environment{
 		UseExistingCluster:       new(false),
 		ControlPlaneStartTimeout: 3 * time.Minute,

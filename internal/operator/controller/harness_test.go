@@ -12,9 +12,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/go-logr/logr"
 	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
-	ctrllog "sigs.k8s.io/controller-runtime/pkg/log"
 
 	"github.com/mesh-capture/istio-cni/internal/operator/api"
 	"github.com/mesh-capture/istio-cni/internal/operator/cluster"
@@ -24,10 +22,7 @@ import (
 	"github.com/mesh-capture/istio-cni/internal/testkube"
 )
 
-func TestMain(m *testing.M) {
-	ctrllog.SetLogger(logr.Discard())
-	os.Exit(testkube.Main(m))
-}
+func TestMain(m *testing.M) { os.Exit(testkube.Main(m)) }
 
 const agentSet = "daemonset/istio-cni-node"
 
