@@ -28,6 +28,8 @@ var (
 	valuesPath = specPath.Keys("values")
 )
 
+const maxDoubts = 1000
+
 // refuse reports err, if there is one, as a problem that --force cannot pass.
 func (l *loader) refuse(path treepath.Path, err error) {
 	if err != nil {
@@ -37,7 +39,8 @@ func (l *loader) refuse(path treepath.Path, err error) {
 
 // doubt reports err, if there is one, as a problem that --force can pass.
 func (l *loader) doubt(path treepath.Path, err error) {
-	if err != nil {
+	// Finding a line takes a pass over the file, so a huge and wholly wrong one gets only its first problems.
+	if err != nil && (len(l.problems) == 0 && !l.force || len(l.problems)+len(l.Warnings) < maxDoubts) {
 		problem := l.Problem(path, err)
 		problem.Forceable = true
 		l.report(problem)

@@ -82,7 +82,9 @@ func (o origin) reach(path treepath.Path) (steps, line int, node *yaml.Node) {
 			}
 		case treepath.Match:
 			for _, item := range items {
-				if yamldoc.Text(item, step.Key) == step.Value {
+				// A gateway with no name has the default one.
+				name := yamldoc.Text(item, step.Key)
+				if name == step.Value || name == "" && slices.ContainsFunc(GatewayKinds, func(k GatewayKind) bool { return k.DefaultName == step.Value }) {
 					next, line = item, item.Line
 				}
 			}

@@ -69,7 +69,7 @@ func TestBadSet(t *testing.T) {
 		"components.cni.k8s.env.name=x":               "is a list; select an item",
 		"components.cni.k8s.env[name:Z].x=1":          "unknown field",
 		"components.cni.k8s.env[name:Z].value=1":      "has no item [name:Z]",
-		"components.cni.k8s.nodeSelector.a.io/b=c":    `write a dot inside a key as \.`,
+		"components.cni.k8s.nodeSelector.a.io/b=c":    `write \. for a dot inside a key`,
 		"values.global.proxy.excludeInboundPorts=abc": "--set values.global.proxy.excludeInboundPorts=abc: spec.values.global.proxy.excludeInboundPorts:",
 	} {
 		if _, err := Load(Input{Files: files(setBase), Set: []string{assignment}}); err == nil || !strings.Contains(err.Error(), want) {

@@ -9,6 +9,7 @@ import (
 	"k8s.io/client-go/kubernetes/scheme"
 
 	"github.com/mesh-capture/istio-cni/internal/operator/api"
+	"github.com/mesh-capture/istio-cni/internal/operator/config"
 )
 
 const pod = "DaemonSet/istio-cni-node spec.template.spec"
@@ -123,6 +124,22 @@ func TestOverlays(t *testing.T) {
 	})
 }
 
+func TestALaterFileReplacesAnUnnamedGatewaysOverlays(t *testing.T) {
+	file := func(name, value string) config.Source {
+		return config.Source{Data: []byte(`spec: {components: {ingressGateways: [{` + name + `k8s: {overlays:
+			[{kind: Service, name: istio-ingressgateway, patches: [{path: spec.type, value: ` + value + `}]}]}}]}}`)}
+	}
+	cfg, err := config.Load(config.Input{Files: []config.Source{file("name: istio-ingressgateway, ", "First"), file("", "Second")}, Set: []string{release}})
+	if err != nil {
+		t.Fatal(err)
+	}
+	components, err := Render(t.Context(), cfg, Cluster{})
+	if err != nil {
+		t.Fatal(err)
+	}
+	expect(t, components, map[string]string{"Service/istio-ingressgateway spec.type": `"Second"`})
+}
+
 func TestBadOverlays(t *testing.T) {
 	const at = "a.yaml:10: spec.components.cni.k8s.overlays[0].patches[0]: in DaemonSet istio-cni-node, "
 	for overlays, want := range map[string]string{
@@ -133,7 +150,7 @@ func TestBadOverlays(t *testing.T) {
 		daemonSetPatches + "  - {path: spec.minReadySeconds, value: soon}":                              at + `spec.minReadySeconds: must be a whole number, not "soon"`,
 		daemonSetPatches + "  - {path: spec.minReadySeconds}":                                           at + `spec has no key "minReadySeconds" to delete`,
 		daemonSetPatches + "  - {path: 'C.env', value: {name: A}}":                                      "must be a list, not a map",
-		daemonSetPatches + "  - {path: metadata.labels.example.com/team, value: x}":                     `write a dot inside a key as \.`,
+		daemonSetPatches + "  - {path: metadata.labels.example.com/team, value: x}":                     `write \. for a dot inside a key`,
 		daemonSetPatches + "  - {path: 'C.image'}":                                                      "breaks DaemonSet istio-cni-node: each container needs an image",
 		daemonSetPatches + "  - {path: 'spec.template.spec.containers.[0]'}":                            "its pods need a container",
 		daemonSetPatches + "  - {path: 'spec.template.spec.volumes.[name:cni-bin-dir]'}":                `mounts the volume "cni-bin-dir"`,

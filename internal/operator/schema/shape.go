@@ -82,7 +82,7 @@ func (s *Shape) At(path treepath.Path) (*Shape, treepath.Path, error) {
 		case s.allows(Object):
 			err = fmt.Errorf("%s is a map, not a list", path[:i])
 		default:
-			err = fmt.Errorf(`%s is %s and has nothing under it; write a dot inside a key as \.`, path[:i], s.wanted())
+			err = fmt.Errorf(`%s is %s and has nothing under it; write \. for a dot inside a key`, path[:i], s.wanted())
 		}
 		if err != nil {
 			return nil, path[:i+1], err
