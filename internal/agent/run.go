@@ -64,7 +64,7 @@ func run(ctx context.Context, s settings, loggers *logging.Loggers) error {
 		<-ctx.Done()
 	}
 	if ctx.Err() != nil {
-		return nil //nolint:nilerr // a signal is no failure, whatever it interrupted
+		return nil // a signal is no failure, whatever it interrupted
 	}
 	return err
 }

@@ -23,11 +23,11 @@ func insert(t *testing.T, list string) string {
 }
 
 func FuzzSplice(f *testing.F) {
-	real, _ := filepath.Glob("../install/testdata/net.d/*/*.conf*")
-	if len(real) == 0 {
+	samples, _ := filepath.Glob("../install/testdata/net.d/*/*.conf*")
+	if len(samples) == 0 {
 		f.Fatal("the sample configurations are missing")
 	}
-	for _, path := range real {
+	for _, path := range samples {
 		data, err := os.ReadFile(path)
 		if err != nil {
 			f.Fatal(err)

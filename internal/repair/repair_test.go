@@ -8,6 +8,7 @@ import (
 	"testing"
 	"time"
 
+	"golang.org/x/sys/unix"
 	corev1 "k8s.io/api/core/v1"
 	nodev1 "k8s.io/api/node/v1"
 	rbacv1 "k8s.io/api/rbac/v1"
@@ -164,14 +165,16 @@ func TestARunningPodIsRepairedOnlyOnRequest(t *testing.T) {
 	}
 }
 
+// foreignRules is a script that captures a pod, but not as we would.
+func foreignRules(program string) string {
+	return fmt.Sprintf("%[1]s -N ISTIO_REDIRECT; %[1]s -A ISTIO_REDIRECT -p tcp -j REDIRECT --to-ports 9; %[1]s -A OUTPUT -j ISTIO_REDIRECT; %[1]s -A PREROUTING -j ISTIO_REDIRECT", program+" -t nat")
+}
+
 func TestRulesThatExistAreNeverChanged(t *testing.T) {
 	n := newNodeWithProc(t)
 	before := map[*testagent.Netns]string{}
-	chain := func(program string) string {
-		return fmt.Sprintf("%[1]s -N ISTIO_REDIRECT; %[1]s -A ISTIO_REDIRECT -p tcp -j REDIRECT --to-ports 9; %[1]s -A OUTPUT -j ISTIO_REDIRECT; %[1]s -A PREROUTING -j ISTIO_REDIRECT", program+" -t nat")
-	}
 	for name, script := range map[string]string{
-		"nft": chain("iptables-nft"), "legacy": chain("iptables-legacy"),
+		"nft": foreignRules("iptables-nft"), "legacy": foreignRules("iptables-legacy"),
 		"istio": `nft 'add table inet istio-proxy-nat; add chain inet istio-proxy-nat output { type nat hook output priority -100; }; add rule inet istio-proxy-nat output meta l4proto tcp redirect to :9'`,
 	} {
 		ns := n.sandbox(n.pod(name, starting))
@@ -185,6 +188,28 @@ func TestRulesThatExistAreNeverChanged(t *testing.T) {
 		if got := rules(ns); got != want {
 			t.Errorf("got\n%s\nwant\n%s", got, want)
 		}
+	}
+}
+
+func TestRepairYieldsToAPluginThatHoldsThePodsLock(t *testing.T) {
+	n := newNodeWithProc(t)
+	pod := n.pod("web", starting)
+	ns := n.sandbox(pod)
+	lock, err := os.Open(ns.Path)
+	n.Must(err)
+	defer lock.Close()
+	n.Must(unix.Flock(int(lock.Fd()), unix.LOCK_EX))
+	a := n.start(inPlace)
+	a.WaitLog("listed the node's pods")
+	if rounds(); captured(ns) {
+		t.Fatal("it wrote without the lock")
+	}
+	ns.Run(foreignRules("iptables-nft"))
+	want := rules(ns)
+	n.Must(unix.Flock(int(lock.Fd()), unix.LOCK_UN))
+	a.WaitMetric(gauge("captured"), 1)
+	if got := rules(ns); got != want || a.Metric(repaired) != 0 {
+		t.Errorf("got\n%s\nwant only the plugin's\n%s", got, want)
 	}
 }
 
