@@ -124,13 +124,19 @@ func TestATimeoutGivesTheReasonOfEachPod(t *testing.T) {
 }
 
 func TestAHelmInstallIsAdoptedInPlaceWithoutItsOldFields(t *testing.T) {
-	s := newSession(t)
+	t.Run("server-side, as Helm 4 applies", func(t *testing.T) { adoptFromHelm(newSession(t), "--server-side=true") })
+	t.Run("client-side, as Helm 3 does", func(t *testing.T) { adoptFromHelm(newSession(t), "--server-side=false") })
+}
+
+func adoptFromHelm(s *session, method string) {
+	t := s.T
 	s.Namespace(t, "istio-system")
-	s.tool("helm", "install", "istio-cni", "../../../deployments/charts/istio-cni", "-n", "istio-system",
+	s.tool("helm", "install", "istio-cni", "../../../deployments/charts/istio-cni", "-n", "istio-system", method,
 		"--set", "cni.env.OLD=1,cni.env.GOMEMLIMIT=1GiB,cni.resourceQuotas.enabled=true")
 	s.kubectl("label", "-n", "istio-system", agentSet, "team=network")
 	before := s.agents()
 
+	s.ok("uninstall -r default", "Nothing to remove", "Helm or kubectl installed it")
 	s.ok("upgrade --dry-run --set profile=cni", "adopt   DaemonSet", "env[name:OLD]", "Helm release istio-cni", "Afterwards: delete ResourceQuota")
 	s.ok("upgrade -y --set profile=cni", "Verified")
 	after := s.agents()

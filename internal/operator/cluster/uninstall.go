@@ -81,6 +81,12 @@ func (c *Client) PlanRemoval(ctx context.Context, target Target, options Options
 		r.Notes = append(r.Notes, fmt.Sprintf("%s is skipped: another tool installed it. Pass --manifests to remove it too.", component))
 	}
 
+	if !target.Purge && !target.Controller && slices.ContainsFunc(present, func(o *object) bool {
+		return componentOf(o) == api.CNI && isKind(o, daemonSetKind) && len(usersOf(o)) == 0
+	}) {
+		r.Notes = append(r.Notes, "The CNI is left: Helm or kubectl installed it. Remove it the same way, or adopt it with install first.")
+	}
+
 	r.Known = len(r.removals) > 0
 	if !target.Controller && !byController {
 		r.Known = r.Known || slices.ContainsFunc(present, func(o *object) bool { return o.Labels[revisionLabel] == target.Revision })
