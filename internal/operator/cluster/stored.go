@@ -22,7 +22,7 @@ import (
 const (
 	// Finalizer holds a stored resource until its objects are removed.
 	Finalizer = "istio-finalizer.install.istio.io"
-	// IgnoreAnnotation, when true, makes the controller leave a resource and its objects alone.
+	// IgnoreAnnotation set to true makes the controller leave a resource and its objects alone.
 	IgnoreAnnotation = "install.istio.io/ignoreReconcile"
 	// LeaseName is the controller's leader lease; a revision's has -REVISION after it.
 	LeaseName = "istio-operator-lock"
