@@ -175,9 +175,27 @@ func Write(w io.Writer, docs []*yaml.Node) error {
 	encoder := yaml.NewEncoder(w)
 	encoder.SetIndent(2)
 	for _, doc := range docs {
+		restyle(doc)
 		if err := encoder.Encode(doc); err != nil {
 			return err
 		}
 	}
 	return encoder.Close()
+}
+
+// restyle avoids the styles in which the encoder changes text: it adds lines to a folded block, and
+// misplaces the white space that opens any block.
+func restyle(node *yaml.Node) {
+	for _, child := range node.Content {
+		restyle(child)
+	}
+	const blocks = yaml.LiteralStyle | yaml.FoldedStyle
+	if node.Kind != yaml.ScalarNode || node.Style&blocks == 0 && !strings.Contains(node.Value, "\n") {
+		return
+	}
+	style := yaml.LiteralStyle
+	if node.Style&yaml.DoubleQuotedStyle != 0 || strings.TrimLeft(node.Value, " \t\n") != node.Value {
+		style = yaml.DoubleQuotedStyle
+	}
+	node.Style = node.Style&yaml.TaggedStyle | style
 }

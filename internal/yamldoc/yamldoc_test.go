@@ -3,6 +3,7 @@ package yamldoc
 import (
 	"bytes"
 	"fmt"
+	"math/rand/v2"
 	"strings"
 	"testing"
 
@@ -118,6 +119,33 @@ func TestStringsStayStringsForKubernetes(t *testing.T) {
 		var got []any
 		if err := k8syaml.Unmarshal(out.Bytes(), &got); err != nil || got[0] != s {
 			t.Errorf("%q came back as %#v, %v", s, got, err)
+		}
+	}
+}
+
+func TestWriteKeepsEveryText(t *testing.T) {
+	lines := []string{"a b", "  deeper", "", "\ttab", "end ", "# no comment"}
+	random := rand.New(rand.NewPCG(1, 2))
+	for range 1000 {
+		text := "list:\n- key: " + []string{">2", ">2-", ">2+", "|2", "|2-", "|2+"}[random.IntN(6)] + "\n"
+		for range 1 + random.IntN(4) {
+			text += "    " + lines[random.IntN(len(lines))] + "\n"
+		}
+		text += "next: 1\n"
+		want, err := k8syaml.YAMLToJSON([]byte(text))
+		if err != nil {
+			t.Fatal(err)
+		}
+		docs, err := Parse("a.yaml", []byte(text))
+		if err != nil {
+			t.Fatalf("%q: %v", text, err)
+		}
+		var out bytes.Buffer
+		if err := Write(&out, docs); err != nil {
+			t.Fatal(err)
+		}
+		if got, err := k8syaml.YAMLToJSON(out.Bytes()); err != nil || !bytes.Equal(got, want) {
+			t.Fatalf("%q is written as %q, which reads as %s, %v; want %s", text, &out, got, err, want)
 		}
 	}
 }
