@@ -259,3 +259,29 @@ func TestARevisionsControllerLeavesOtherRevisionsAlone(t *testing.T) {
 		t.Error("it reconciled another revision")
 	}
 }
+
+func TestConcurrentReconcilesInstallOneCNI(t *testing.T) {
+	w := newWorld(t, nil)
+	w.installCRD()
+	for name, namespace := range map[string]string{"a": "istio-system", "b": "kube-system", "c": "default"} {
+		w.apply(name, "{profile: cni, components: {cni: {namespace: "+namespace+"}}}")
+	}
+	w.start(Settings{Concurrency: 3})
+	agents := func() []string {
+		return strings.Fields(w.kubectl("get", "-A", "daemonsets", "-o", "jsonpath={.items[*].metadata.namespace}"))
+	}
+	testkube.Eventually(t, "every resource has a verdict", func() bool {
+		states := w.kubectl("get", "iop", "-o", "jsonpath={.items[*].status.status}")
+		return strings.Count(states, string(api.StateHealthy))+strings.Count(states, string(api.StateError)) == 3
+	})
+	if got := agents(); len(got) != 1 {
+		t.Fatalf("there are agents in %v; want one namespace", got)
+	}
+	for _, name := range []string{"a", "b", "c"} {
+		w.awaitStatus(name, api.StateHealthy, "")
+	}
+	w.kubectl("delete", "iop", "--all", "--timeout=2m")
+	if left := w.kubectl("get", "-A", "ds,cm,sa,clusterrole,role", "-l", cluster.ComponentLabel+"=Cni", "-o", "name"); left != "" {
+		t.Errorf("the deletions left %s", left)
+	}
+}

@@ -36,6 +36,9 @@ type reconciler struct {
 	status   client.SubResourceWriter
 	events   events.EventRecorder
 	memory   sync.Map // types.NamespacedName -> *attempt
+	// cni is held from a plan to its end by a resource that enables the CNI or is deleted. The CNI is
+	// one per cluster, and two plans made side by side would each find none.
+	cni sync.Mutex
 }
 
 // attempt is what is remembered of one generation of a resource. Losing it only restarts the timeout.
@@ -151,6 +154,10 @@ func (r *reconciler) apply(ctx context.Context, resource *unstructured.Unstructu
 	waited := time.Since(a.unreadySince)
 	options := r.options(resource, waited)
 	options.Unordered = a.wasHealthy
+	if a.install.Components.Get(api.CNI).State == render.Enabled {
+		r.cni.Lock()
+		defer r.cni.Unlock()
+	}
 	plan, err := r.cluster.Plan(ctx, *a.install, options)
 	if err != nil {
 		applyErrors.Inc()
@@ -223,6 +230,8 @@ func (r *reconciler) removeObjects(ctx context.Context, resource *unstructured.U
 	owner := cluster.StoredOwner(resource)
 	loaded, invalid := r.load(resource, "")
 	target := cluster.Target{Owner: &owner, Foreign: invalid == nil && loaded.Resource.Spec.InstallPackagePath != ""}
+	r.cni.Lock()
+	defer r.cni.Unlock()
 	removal, err := r.cluster.PlanRemoval(ctx, target, r.options(resource, waited))
 	if err != nil {
 		return err
