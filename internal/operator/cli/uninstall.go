@@ -26,7 +26,12 @@ func (a *app) uninstallCommand() *cobra.Command {
 		Short:   "Remove one install, one revision, or everything",
 		Example: "  istio-operator uninstall -f mesh.yaml\n  istio-operator uninstall --revision default\n  istio-operator uninstall --purge",
 		Args:    cobra.NoArgs,
-		RunE:    func(cmd *cobra.Command, _ []string) error { return a.uninstall(cmd.Context(), &f) },
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			if err := f.check(cmd.Flags().Changed("revision")); err != nil {
+				return err
+			}
+			return a.uninstall(cmd.Context(), &f)
+		},
 	}
 	f.input.register(cmd)
 	f.change.register(cmd)
@@ -36,13 +41,21 @@ func (a *app) uninstallCommand() *cobra.Command {
 	return cmd
 }
 
-func (f *uninstallFlags) check() error {
-	setsRevision := slices.ContainsFunc(f.input.set, func(assignment string) bool {
-		path, _, _ := strings.Cut(assignment, "=")
-		return strings.TrimPrefix(strings.TrimSpace(path), "spec.") == "revision"
-	})
-	narrow := f.input.revision != "" || len(f.input.files) > 0 || setsRevision
+func (f *uninstallFlags) check(hasRevisionFlag bool) error {
+	var revisions []string
+	if hasRevisionFlag {
+		revisions = append(revisions, f.input.revision)
+	}
+	for _, assignment := range f.input.set {
+		if path, value, _ := strings.Cut(assignment, "="); strings.TrimPrefix(strings.TrimSpace(path), "spec.") == "revision" {
+			revisions = append(revisions, strings.TrimSpace(value))
+		}
+	}
+	narrow := len(revisions) > 0 || len(f.input.files) > 0
 	switch {
+	case slices.Contains(revisions, "") || slices.Contains(revisions, "null"):
+		// An unset shell variable must not mean the default revision.
+		return errors.New("the revision is empty; name it, or write default for an install without one")
 	case !f.purge && !narrow:
 		return errors.New("say what to uninstall: --filename FILE, --revision NAME (default, for an install without one) or --purge")
 	case f.purge && narrow:
@@ -52,9 +65,6 @@ func (f *uninstallFlags) check() error {
 }
 
 func (a *app) uninstall(ctx context.Context, f *uninstallFlags) error {
-	if err := f.check(); err != nil {
-		return err
-	}
 	c, detected, err := a.connect()
 	if err != nil {
 		return exit(fatal, err)

@@ -44,10 +44,8 @@ func (c *Client) planCNI(ctx context.Context, p *Plan, present []*object) error 
 	for i := range running.Items {
 		ds := &running.Items[i]
 		ref := Ref{daemonSetKind.Kind, ds.Namespace, ds.Name}
-		if ambient, err := c.servesAmbient(ctx, ds); err != nil {
+		if err := c.spareAmbient(ctx, ds, p.options); err != nil {
 			return err
-		} else if ambient && !p.options.Force {
-			return fmt.Errorf("%s serves ambient mode, which this CNI does not, so ambient pods would start outside the mesh; keep that CNI, or pass --force", ref)
 		}
 		if !slices.ContainsFunc(component.Objects, func(o *unstructured.Unstructured) bool { return isKind(o, daemonSetKind) }) ||
 			slices.ContainsFunc(component.Objects, func(o *unstructured.Unstructured) bool { return refOf(o) == ref }) {
@@ -67,6 +65,33 @@ func cniHolder(objects []*object) (user, bool) {
 		return user{}, false
 	}
 	return holderOf(objects[max(0, slices.IndexFunc(objects, func(o *object) bool { return isKind(o, daemonSetKind) }))])
+}
+
+// checkPruned refuses to prune a CNI that serves ambient mode.
+func (c *Client) checkPruned(ctx context.Context, p *Plan) error {
+	for _, r := range p.removals {
+		if r.keptFor != "" || componentOf(r.object) != api.CNI || !isKind(r.object, daemonSetKind) {
+			continue
+		}
+		var ds appsv1.DaemonSet
+		if err := c.api.Get(ctx, client.ObjectKeyFromObject(r.object), &ds); absent(err) {
+			continue
+		} else if err != nil {
+			return fmt.Errorf("read %s: %w", refOf(r.object), err)
+		}
+		if err := c.spareAmbient(ctx, &ds, p.options); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// spareAmbient returns an error if ambient pods depend on a DaemonSet, unless the user insists.
+func (c *Client) spareAmbient(ctx context.Context, ds *appsv1.DaemonSet, options Options) error {
+	if ambient, err := c.servesAmbient(ctx, ds); err != nil || !ambient || options.Force {
+		return err
+	}
+	return fmt.Errorf("%s serves ambient mode, which this CNI does not, so ambient pods would start outside the mesh; keep that CNI, or pass --force", Ref{daemonSetKind.Kind, ds.Namespace, ds.Name})
 }
 
 // servesAmbient reports whether a DaemonSet is Istio's agent with ambient mode on.
@@ -97,24 +122,35 @@ func (c *Client) injectorsNeedingCNI(ctx context.Context) ([]*object, error) {
 	}
 	var found []*object
 	for _, candidate := range candidates {
-		if !strings.HasPrefix(candidate.Name, "istio-sidecar-injector") {
+		if !strings.HasPrefix(candidate.Name, injectorName) {
 			continue
 		}
-		var settings corev1.ConfigMap
-		if err := c.api.Get(ctx, client.ObjectKeyFromObject(candidate), &settings); client.IgnoreNotFound(err) != nil {
-			return nil, fmt.Errorf("read %s: %w", refOf(candidate), err)
+		settings, err := c.live(ctx, candidate)
+		if err != nil {
+			return nil, err
 		}
-		type toggle struct{ Enabled bool }
-		var values struct {
-			Old   toggle `json:"istio_cni"`
-			Pilot struct{ CNI toggle }
-		}
-		_ = json.Unmarshal([]byte(settings.Data["values"]), &values) // what istiod cannot read turns nothing on
-		if values.Old.Enabled || values.Pilot.CNI.Enabled {
+		if settings != nil && needsCNI(settings) {
 			found = append(found, candidate)
 		}
 	}
 	return found, nil
+}
+
+const injectorName = "istio-sidecar-injector"
+
+// needsCNI reports whether an object is the settings of a sidecar injector that leaves capture to the CNI.
+func needsCNI(o *unstructured.Unstructured) bool {
+	if !isKind(o, configMapKind) || !strings.HasPrefix(o.GetName(), injectorName) {
+		return false
+	}
+	type toggle struct{ Enabled bool }
+	var values struct {
+		Old   toggle `json:"istio_cni"`
+		Pilot struct{ CNI toggle }
+	}
+	text, _, _ := unstructured.NestedString(o.Object, "data", "values")
+	_ = json.Unmarshal([]byte(text), &values) // what istiod cannot read turns nothing on
+	return values.Old.Enabled || values.Pilot.CNI.Enabled
 }
 
 // awaitAgents waits for the agents of a deleted DaemonSet, which clean their nodes as they stop.

@@ -89,7 +89,11 @@ func (c *Client) Apply(ctx context.Context, p *Plan) Result {
 	}
 	if !pending && ctx.Err() == nil {
 		pruned, err := c.prune(ctx, p, result.Components)
-		result.Changes, result.Rest = append(result.Changes, pruned...), errors.Join(err, c.dropStoredCopy(ctx, p.install.Owner))
+		result.Changes, result.Rest = append(result.Changes, pruned...), err
+		// After a failure, the copy is what the user would go back to.
+		if p.storedCopy != nil && result.Err() == nil {
+			result.Rest = c.dropStoredCopy(ctx, p.storedCopy)
+		}
 	}
 	return result
 }

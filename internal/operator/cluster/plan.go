@@ -61,6 +61,8 @@ type Plan struct {
 	// followed is set when another resource configures the CNI, and holds its objects.
 	followed []*object
 	removals []removal
+	// storedCopy is an older istioctl's record of this install.
+	storedCopy *unstructured.Unstructured
 }
 
 // item is one rendered object.
@@ -106,6 +108,9 @@ func (c *Client) Plan(ctx context.Context, install Install, options Options) (*P
 		return nil, err
 	}
 	p.Changes, p.Notes = append(p.Changes, changesOf(p.removals)...), append(p.Notes, notes...)
+	if err := errors.Join(c.checkPruned(ctx, p), c.planStoredCopy(ctx, p)); err != nil {
+		return nil, err
+	}
 	return p, nil
 }
 
@@ -139,16 +144,20 @@ func (c *Client) installed(ctx context.Context, install Install) ([]*object, err
 // stale selects this install's objects that its output no longer has.
 func (p *Plan) stale() selection {
 	rendered, judged := map[Ref]bool{}, map[api.ComponentName]bool{}
+	pilot := p.install.Components.Get(api.Pilot)
 	s := selection{
 		leaving:       p.install.Owner.is,
 		cniStays:      p.install.Components.Get(api.CNI).State == render.Enabled,
-		rewritesPilot: p.install.Components.Get(api.Pilot).State == render.Enabled,
+		rewritesPilot: pilot.State == render.Enabled,
 	}
 	for _, component := range p.install.Components {
-		judged[component.Name] = component.State != render.Skipped
+		judged[component.Name] = component.State != render.Skipped && !component.Unswitched
 		for _, o := range component.Objects {
 			rendered[refOf(o)] = true
 		}
+	}
+	if i := slices.IndexFunc(pilot.Objects, needsCNI); i >= 0 {
+		s.newInjector = pilot.Objects[i]
 	}
 	judged[api.CNI] = judged[api.CNI] && p.followed == nil
 	s.covers = func(o *object) bool { return judged[componentOf(o)] && !rendered[refOf(o)] }

@@ -33,6 +33,8 @@ type selection struct {
 	cniStays bool
 	// rewritesPilot is set when the run applies the leaving install's istiod.
 	rewritesPilot bool
+	// newInjector holds that istiod's settings, if they leave capture to the CNI.
+	newInjector client.Object
 	// force removes the CNI even if others use it.
 	force bool
 }
@@ -107,6 +109,9 @@ func (c *Client) planRemovals(ctx context.Context, present []*object, s selectio
 	injectors, err := c.injectorsNeedingCNI(ctx)
 	if err != nil {
 		return nil, nil, err
+	}
+	if s.newInjector != nil {
+		notes = append(notes, fmt.Sprintf("The CNI is removed, but this install's istiod leaves capture to it (%s), so its new pods will not start without it. Unset values.pilot.cni.enabled and values.istio_cni.enabled.", refOf(s.newInjector)))
 	}
 	var others []string
 	for _, injector := range injectors {

@@ -84,15 +84,21 @@ func (c *Client) checkNotStored(ctx context.Context, owner Owner) error {
 	return nil
 }
 
-// dropStoredCopy deletes the copy of its input that an older istioctl kept in the cluster.
-func (c *Client) dropStoredCopy(ctx context.Context, owner Owner) error {
-	if owner.Stored {
+// planStoredCopy finds the copy of its input that an older istioctl kept in the cluster, which an
+// install that does anything makes stale.
+func (c *Client) planStoredCopy(ctx context.Context, p *Plan) error {
+	owner := p.install.Owner
+	if owner.Stored || len(p.Changes) == 0 {
 		return nil
 	}
 	stored, err := c.get(ctx, api.GroupVersionKind, owner.Namespace, owner.commandLineName())
-	if stored == nil || StoredOwner(stored).Revision != owner.Revision {
-		return err
+	if stored != nil && StoredOwner(stored).Revision == owner.Revision {
+		p.storedCopy, p.Changes = stored, append(p.Changes, Change{Object: refOf(stored), Action: Prune})
 	}
+	return err
+}
+
+func (c *Client) dropStoredCopy(ctx context.Context, stored *unstructured.Unstructured) error {
 	if err := c.SetFinalizer(ctx, stored, false); err != nil {
 		return err
 	}

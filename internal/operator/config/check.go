@@ -133,6 +133,8 @@ func (l *loader) reportInvalid(invalid *jsonschema.ValidationError) {
 	l.doubt(path, errors.New(text))
 }
 
+var istioRegistry = regexp.MustCompile(`^((docker\.io/)?istio|gcr\.io/istio-(release|testing)|registry\.istio\.io)(/|$)`)
+
 func (l *loader) checkSpec() {
 	l.checkText(treepath.Keys("metadata", "namespace"), checkLabel)
 	l.checkText(treepath.Keys("metadata", "name"), func(name string) error { return reasons(name, validation.IsDNS1123Subdomain(name)) })
@@ -158,6 +160,12 @@ func (l *loader) checkSpec() {
 	spec := l.Resource.Spec
 	if on, _ := treepath.Lookup[bool](spec.Values, "cni", "enabled"); on && !spec.Components.CNI.Enabled {
 		l.warn(valuesPath.Keys("cni", "enabled"), "does not install the CNI; set spec.components.cni.enabled")
+	}
+	for _, at := range []treepath.Path{specPath.Keys("components", "cni", "hub"), valuesPath.Keys("cni", "hub"), valuesPath.Keys("cni", "image")} {
+		node, _ := at.Get(l.Tree)
+		if text, _ := node.(string); spec.Components.CNI.Enabled && istioRegistry.MatchString(text) {
+			l.warn(at, "names Istio's registry, and this chart needs its own image; remove this and the CNI's tag, or name the registry that holds it")
+		}
 	}
 	if spec.ResourceSuffix != "" {
 		l.warn(specPath.Keys("resourceSuffix"), "has no effect; remove it")
@@ -228,7 +236,7 @@ func (l *loader) checkK8s(part Part) {
 }
 
 // warnUnswitched points out a component that the user configured and nothing enables or disables.
-// Istio's releases disagree on what that means; here it is off.
+// Istio's releases disagree on what that means, so it is neither installed nor pruned.
 func (l *loader) warnUnswitched(user map[string]any) {
 	components, _ := treepath.Lookup[map[string]any](user, "spec", "components")
 	for _, key := range slices.Sorted(maps.Keys(components)) {
@@ -245,7 +253,8 @@ func (l *loader) warnUnswitched(user map[string]any) {
 		}
 		for _, path := range paths {
 			if enabled, _ := path.Keys("enabled").Get(l.Tree); enabled == nil {
-				l.warn(path, "has no enabled field, so it is off; add enabled: true to install it")
+				l.warn(path, "has no enabled field, so it is off, but nothing of its component is pruned; add enabled: true to install it, or false to remove it")
+				l.unswitched = append(l.unswitched, path.String())
 			}
 		}
 	}

@@ -2,6 +2,7 @@ package config
 
 import (
 	"fmt"
+	"slices"
 
 	"github.com/mesh-capture/istio-cni/internal/operator/api"
 	"github.com/mesh-capture/istio-cni/internal/operator/treepath"
@@ -56,6 +57,11 @@ func (c *Config) Parts() []Part {
 		}
 	}
 	return parts
+}
+
+// Unswitched reports whether the user configured a part, and no layer says if it is on.
+func (c *Config) Unswitched(part Part) bool {
+	return slices.Contains(c.unswitched, part.Path.String())
 }
 
 // DefaultNamespace is where a component goes that names no namespace of its own.

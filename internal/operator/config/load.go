@@ -38,7 +38,8 @@ type Config struct {
 	Tree     map[string]any
 	Warnings []string
 
-	origins []origin
+	origins    []origin
+	unswitched []string // paths of parts
 }
 
 // loader gathers problems while it merges.

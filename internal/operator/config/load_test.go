@@ -215,10 +215,11 @@ spec:
 
 func TestWarnings(t *testing.T) {
 	for spec, want := range map[string]string{
-		"components: {cni: {namespace: x}}":            "a.yaml:1: spec.components.cni: has no enabled field, so it is off",
-		"values: {cni: {enabled: true}}":               "does not install the CNI",
-		"profile: cni, components: {cni: {enabled: }}": "has no enabled field, so it is off",
-		"resourceSuffix: x":                            "has no effect",
+		"components: {cni: {namespace: x}}":                   "a.yaml:1: spec.components.cni: has no enabled field, so it is off",
+		"values: {cni: {enabled: true}}":                      "does not install the CNI",
+		"profile: cni, components: {cni: {enabled: }}":        "has no enabled field, so it is off",
+		"profile: cni, values: {cni: {hub: docker.io/istio}}": "spec.values.cni.hub: names Istio's registry",
+		"resourceSuffix: x":                                   "has no effect",
 	} {
 		if got := strings.Join(load(t, Input{Files: files("spec: {" + spec + "}")}).Warnings, "\n"); !strings.Contains(got, want) {
 			t.Errorf("%s: got %q, want %s", spec, got, want)

@@ -40,6 +40,8 @@ type Component struct {
 	State        State
 	// Wanted is whether the resource enables it, whatever the State.
 	Wanted bool
+	// Unswitched is set if the resource leaves open whether it, or one of its gateways, is on. It is then not pruned.
+	Unswitched bool
 	// Reason says why it is Skipped.
 	Reason string
 	// Objects are in the order in which to apply them.
@@ -120,6 +122,7 @@ func Render(ctx context.Context, cfg *config.Config, cluster Cluster) (Component
 			if part.Of != name {
 				continue
 			}
+			component.Unswitched = component.Unswitched || cfg.Unswitched(part)
 			if !component.Wanted {
 				component.Namespace, component.Wanted = part.Namespace, part.Enabled
 			}

@@ -241,3 +241,12 @@ func TestSameObjectsAsHelmTemplate(t *testing.T) {
 		}
 	}
 }
+
+func TestAnEmptyValueDoesNotEraseAField(t *testing.T) {
+	components := rendered(t, `{profile: cni, revision: canary, components: {cni: {hub: example.com/team, tag: "9"}},
+  values: {revision: "", cni: {hub: "", tag: ""}}}`)
+	expect(t, components, map[string]string{
+		agent + ".image": `"example.com/team/install-cni:9"`,
+		`DaemonSet/istio-cni-node metadata.labels.istio\.io/rev`: `"canary"`,
+	})
+}

@@ -3,6 +3,7 @@ package render
 import (
 	"cmp"
 	"maps"
+	"slices"
 
 	"github.com/mesh-capture/istio-cni/internal/operator/api"
 	"github.com/mesh-capture/istio-cni/internal/operator/config"
@@ -57,6 +58,7 @@ func Values(cfg *config.Config) map[string]any {
 			values.put(part.Namespace, "global", "istioNamespace")
 		}
 	}
+	translated := treepath.Merge(values, nil, nil)
 	for _, layer := range []map[string]any{spec.Values, spec.UnvalidatedValues} {
 		for key, value := range layer {
 			// A null here would take the translation with it, and leave the chart no global or pilot to look into.
@@ -65,9 +67,18 @@ func Values(cfg *config.Config) map[string]any {
 			}
 		}
 	}
+	// Files copied from a chart's values are full of hub: "" and revision: "", which mean "not set".
+	treepath.Walk(translated, nil, func(at treepath.Path, leaf any) {
+		if now, _ := at.Get(map[string]any(values)); now == "" && slices.Contains(identifying, at[len(at)-1]) {
+			_ = at.Set(map[string]any(values), leaf) // fails only where the user put something else than a map
+		}
+	})
 	values.tellIstiod(spec.Components.CNI.Enabled)
 	return values
 }
+
+// identifying are the keys that say which images and which control plane an install is.
+var identifying = treepath.Keys("hub", "tag", "revision")
 
 // tellIstiod says whether pods get istio-validation or istio-init, in the keys of Istio 1.22 and of later
 // releases alike. The user's own word, in either, wins: the CNI may be installed separately.

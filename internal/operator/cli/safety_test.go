@@ -1,0 +1,69 @@
+package cli
+
+import (
+	"strings"
+	"testing"
+)
+
+func TestAnEmptyRevisionUninstallsNothing(t *testing.T) {
+	s := newSession(t)
+	s.ok(installCNI)
+	file := s.resource("mesh", "{revision: canary}")
+	for _, flags := range []string{"--set revision=", "--set spec.revision=null", "--set revision=a --set revision=", "--revision= -f " + file} {
+		s.exits(1, "uninstall -y "+flags, "revision is empty")
+	}
+	s.has(true, agentSet)
+	s.ok("uninstall -y --set revision=default")
+	s.has(false, agentSet)
+}
+
+func TestAComponentWithNoEnabledFieldIsNotPruned(t *testing.T) {
+	s := newSession(t)
+	install := func(components string, phrases ...string) {
+		s.ok("install -y -d "+smallRelease+" -f "+s.resource("mesh", "{components: "+components+"}"), phrases...)
+	}
+	install("{cni: {enabled: true}, ingressGateways: [{name: other, enabled: true}]}")
+	install("{cni: {namespace: istio-system}, ingressGateways: [{name: other}]}", "has no enabled field")
+	s.has(true, agentSet, agentRole, "deployment/other")
+	install("{cni: {enabled: false}, ingressGateways: [{name: other, enabled: false}]}")
+	s.has(false, agentSet, agentRole, "deployment/other")
+}
+
+func TestPruningTheCNIWarnsIfTheNewIstiodStillNeedsIt(t *testing.T) {
+	s := newSession(t)
+	const warning = "will not start without it"
+	install := "install -y --set profile=minimal -d " + smallRelease
+	s.ok(install + " --set components.cni.enabled=true")
+	s.ok(install+" --dry-run --set values.istio_cni.enabled=true", warning)
+	if out := s.ok(install); strings.Contains(out, warning) {
+		t.Errorf("a complete switch has a warning:\n%s", out)
+	}
+}
+
+func TestAnAmbientCNIIsNotPrunedUnasked(t *testing.T) {
+	s := newSession(t)
+	s.Namespace(t, "istio-system")
+	s.kubectl("apply", "-f", s.file(`{apiVersion: apps/v1, kind: DaemonSet,
+  metadata: {name: istio-cni-node, namespace: istio-system, labels: {k8s-app: istio-cni-node, istio.io/rev: default,
+    operator.istio.io/component: Cni, operator.istio.io/managed: Reconcile, install.operator.istio.io/owning-resource: installed-state}},
+  spec: {selector: {matchLabels: {k8s-app: istio-cni-node}}, template: {metadata: {labels: {k8s-app: istio-cni-node}},
+    spec: {containers: [{name: install-cni, image: localhost/agent, env: [{name: AMBIENT_ENABLED, value: "true"}]}]}}}}`))
+	s.exits(1, "install -y", "serves ambient mode")
+	s.has(true, agentSet)
+	s.ok("install -y --force")
+	s.has(false, agentSet)
+}
+
+func TestTheStoredCopyIsListedAndOutlivesAFailedInstall(t *testing.T) {
+	s := newSession(t)
+	s.ok("operator init")
+	s.kubectl("apply", "-f", s.resource("installed-state", "{profile: demo}"))
+	s.ok("install -y", "nothing to install")
+	s.ok(installCNI+" --dry-run", "prune   IstioOperator istio-system/installed-state")
+	release := s.Hold("istio-cni-node")
+	s.exits(1, installCNI+" --readiness-timeout 0s", "gave up waiting")
+	s.has(true, "iop/installed-state")
+	release()
+	s.ok(installCNI)
+	s.has(false, "iop/installed-state")
+}
