@@ -22,10 +22,11 @@ const (
 // Client talks to the agent over one connection. After one failure to get an answer it fails at once,
 // so a stuck agent costs one timeout.
 type Client struct {
-	path    string
-	conn    net.Conn
-	answers *json.Decoder
-	broken  error
+	path     string
+	conn     net.Conn
+	answers  *json.Decoder
+	broken   error
+	answered time.Time
 }
 
 // NewClient returns a client for the agent that owns runDir. It connects on first use.
@@ -51,8 +52,11 @@ func (c *Client) Locate(ref PodRef) (Located, error) {
 	return c.find(request{Locate: &ref}, locateTimeout)
 }
 
-// Report tells the agent about an ADD, and waits to hear that it arrived.
+// Report tells the agent about an ADD. It waits to hear that it arrived, unless the agent has just answered.
 func (c *Client) Report(r Report) error {
+	if c.broken == nil && time.Since(c.answered) < reportTimeout {
+		return json.NewEncoder(c.conn).Encode(request{Report: &r})
+	}
 	_, err := c.call(request{Report: &r}, reportTimeout)
 	return err
 }
@@ -76,6 +80,7 @@ func (c *Client) call(req request, timeout time.Duration) (response, error) {
 	if c.broken != nil {
 		return resp, fmt.Errorf("the node agent does not answer: %w", c.broken)
 	}
+	c.answered = time.Now()
 	if resp.Error != "" {
 		return resp, errors.New(resp.Error)
 	}

@@ -29,6 +29,10 @@ func Get(ctx context.Context, kubeconfig string, ref agentapi.PodRef) (sidecar.P
 		return pod, fmt.Errorf("no usable kubeconfig: %w; %s", err, agentRemedy)
 	}
 	address := cred.server + "/api/v1/namespaces/" + url.PathEscape(ref.Namespace) + "/pods/" + url.PathEscape(ref.Name)
+	// The server's cache spares etcd a read. It may lag, but with a UID a lag cannot give the wrong pod.
+	if ref.UID != "" {
+		address += "?resourceVersion=0"
+	}
 	request, err := http.NewRequestWithContext(ctx, http.MethodGet, address, nil)
 	if err != nil {
 		return pod, fmt.Errorf("no usable kubeconfig: %w; %s", err, agentRemedy)

@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"net/netip"
 	"os"
+	"runtime"
 	"time"
 
 	"github.com/containernetworking/plugins/pkg/ns"
@@ -42,12 +43,28 @@ func (n *Namespace) Close() error { return n.handle.Close() }
 // IsOwn reports whether this is the process's own namespace.
 func (n *Namespace) IsOwn() bool { return n.own }
 
-// Do runs fn on a thread in the namespace. Goroutines that fn starts are not in it.
+// Do runs fn with the calling thread in the namespace. Goroutines that fn starts are not in it.
 func (n *Namespace) Do(fn func() error) error {
 	if n.own {
 		return fn()
 	}
-	return n.handle.Do(func(ns.NetNS) error { return fn() })
+	// The library's Do moves to another thread and back, which costs an ADD more than the namespace does.
+	runtime.LockOSThread()
+	defer runtime.UnlockOSThread()
+	home, err := unix.Open(ownNamespace, unix.O_RDONLY|unix.O_CLOEXEC, 0)
+	if err != nil {
+		return fmt.Errorf("open %s: %w", ownNamespace, err)
+	}
+	defer unix.Close(home) //nolint:errcheck // only looked at
+	if err := unix.Setns(int(n.handle.Fd()), unix.CLONE_NEWNET); err != nil {
+		return fmt.Errorf("enter the network namespace %s: %w", n.handle.Path(), err)
+	}
+	defer func() {
+		if err := unix.Setns(home, unix.CLONE_NEWNET); err != nil {
+			panic("a thread cannot leave a pod's network namespace: " + err.Error())
+		}
+	}()
+	return fn()
 }
 
 // Addrs returns the addresses of every interface.

@@ -7,14 +7,11 @@
 package iptables
 
 import (
-	"bytes"
 	"context"
 	"fmt"
 	"os"
-	"os/exec"
 	"slices"
 	"strings"
-	"time"
 
 	goiptables "github.com/coreos/go-iptables/iptables"
 
@@ -148,13 +145,8 @@ func (b Backend) restore(ctx context.Context, family capture.Family, script []by
 	if err != nil {
 		return err
 	}
-	cmd := exec.CommandContext(ctx, path, "--noflush")
-	cmd.Stdin, cmd.WaitDelay = bytes.NewReader(script), time.Second
-	cmd.Env = append(os.Environ(), lockVariable+"="+privateLock)
+	env := slices.DeleteFunc(os.Environ(), func(v string) bool { return strings.HasPrefix(v, lockVariable+"=") })
 	return b.shielded(true, func() error {
-		if out, err := cmd.CombinedOutput(); err != nil {
-			return fmt.Errorf("%s: %w: %s", path, err, strings.Join(strings.Fields(string(out)), " "))
-		}
-		return nil
+		return run(ctx, []string{path, "--noflush"}, append(env, lockVariable+"="+privateLock), script)
 	})
 }

@@ -1,10 +1,12 @@
 package iptables
 
 import (
+	"context"
 	"errors"
 	"os"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/mesh-capture/istio-cni/internal/testenv"
 	"github.com/mesh-capture/istio-cni/internal/testnet"
@@ -136,5 +138,18 @@ func TestWhichSourcesOfUsersMayHang(t *testing.T) {
 		if got := mayAskTheNetwork(conf); got != want {
 			t.Errorf("%q: got %v", conf, got)
 		}
+	}
+}
+
+func TestAProgramThatFailsOrHangsIsReported(t *testing.T) {
+	sh := testenv.Program(t, "sh")
+	err := run(t.Context(), []string{sh, "-c", "read line; echo bad $line >&2; exit 3"}, nil, []byte("rule\n"))
+	if want := sh + ": exit status 3: bad rule"; err == nil || err.Error() != want {
+		t.Errorf("got %v, want %s", err, want)
+	}
+	ctx, cancel := context.WithTimeout(t.Context(), 10*time.Millisecond)
+	defer cancel()
+	if err := run(ctx, []string{testenv.Program(t, "sleep"), "60"}, nil, nil); !errors.Is(err, context.DeadlineExceeded) {
+		t.Errorf("got %v, want the deadline", err)
 	}
 }

@@ -2,14 +2,13 @@ package nftables
 
 import (
 	"encoding/binary"
+	"errors"
 	"fmt"
 	"net"
 	"net/netip"
-	"slices"
 
 	nft "github.com/google/nftables"
 	"github.com/google/nftables/expr"
-	"github.com/google/nftables/userdata"
 	"golang.org/x/sys/unix"
 
 	"github.com/mesh-capture/istio-cni/pkg/capture"
@@ -18,14 +17,13 @@ import (
 // register is the only one that rules use: each condition loads a field and tests it at once.
 const register = 1
 
-// elementsPerMessage keeps a list of IPv6 elements inside a netlink attribute's 64 KiB.
-const elementsPerMessage = 1000
-
 // Offsets in the transport header.
 const sourcePortOffset, destPortOffset = 0, 2
 
 // addrOffsets are those of the source and the destination in the network header.
 var addrOffsets = map[capture.Family][2]uint32{capture.IPv4: {12, 16}, capture.IPv6: {8, 24}}
+
+var addrTypes = map[capture.Family]nft.SetDatatype{capture.IPv4: nft.TypeIPAddr, capture.IPv6: nft.TypeIP6Addr}
 
 var stateBits = map[capture.State]uint32{
 	capture.Established: expr.CtStateBitESTABLISHED | expr.CtStateBitRELATED,
@@ -33,72 +31,41 @@ var stateBits = map[capture.State]uint32{
 }
 
 // fill adds a table's chains, sets and rules.
-func (b *batch) fill(table *nft.Table, t capture.Table) error {
-	var chains []*nft.Chain
+func (b *batch) fill(t capture.Table) {
+	table, planned := tableOf(t.TableID), plan(t)
 	for _, c := range t.Chains {
-		chains = append(chains, b.conn.AddChain(chainOf(table, t.Name, c.Name)))
+		b.addChain(chainOf(table, t.Name, c.Name))
 	}
-	planned, sets := plan(t), map[string]*nft.Set{}
-	for _, chain := range chains {
-		for _, r := range planned[capture.ChainName(chain.Name)] {
-			if err := b.addSets(table, sets, r); err != nil {
-				return err
-			}
-			exprs, err := encode(t.Family, r, sets)
-			if err != nil {
-				return err
-			}
-			b.bytes += bytesPerRule
-			b.conn.AddRule(&nft.Rule{Table: table, Chain: chain, Exprs: exprs,
-				UserData: userdata.AppendString(nil, userdata.TypeComment, string(r.Cause.Setting))})
+	for _, set := range planned.ranges {
+		b.addSet(table, set.name, addrTypes[t.Family], elements(set.items, prefixInterval))
+	}
+	for _, set := range planned.ports {
+		b.addSet(table, set.name, nft.TypeInetService, elements(set.items, portInterval))
+	}
+	for _, c := range t.Chains {
+		for _, r := range planned.rules[c.Name] {
+			exprs, err := encode(t.Family, r)
+			b.err = errors.Join(b.err, err)
+			b.addRule(table, string(c.Name), string(r.Cause.Setting), exprs)
 		}
 	}
-	return nil
-}
-
-func (b *batch) addSets(table *nft.Table, sets map[string]*nft.Set, r plannedRule) error {
-	add := func(name string, keyType nft.SetDatatype, elements []nft.SetElement) error {
-		b.sets++ // the library's own counter is a global without a lock
-		sets[name] = &nft.Set{Table: table, ID: b.sets, Name: name, KeyType: keyType, Interval: true}
-		b.bytes += bytesPerRule + len(elements)*bytesPerElement
-		err := b.conn.AddSet(sets[name], nil)
-		for chunk := range slices.Chunk(elements, elementsPerMessage) {
-			if err == nil {
-				err = b.conn.SetAddElements(sets[name], chunk)
-			}
-		}
-		return err
-	}
-	if r.destSet != "" && sets[r.destSet] == nil {
-		keyType := nft.TypeIPAddr
-		if table.Family == nft.TableFamilyIPv6 {
-			keyType = nft.TypeIP6Addr
-		}
-		if err := add(r.destSet, keyType, elements(r.Match.Dest.Items, prefixInterval)); err != nil {
-			return err
-		}
-	}
-	if r.portSet != "" && sets[r.portSet] == nil {
-		return add(r.portSet, nft.TypeInetService, elements(r.Match.DestPort.Items, portInterval))
-	}
-	return nil
 }
 
 // encoder collects one rule's expressions.
 type encoder []expr.Any
 
-func encode(family capture.Family, r plannedRule, sets map[string]*nft.Set) ([]expr.Any, error) {
+func encode(family capture.Family, r plannedRule) ([]expr.Any, error) {
 	var e encoder
 	m := r.Match
-	e.addresses(addrOffsets[family][0], m.Source, nil)
-	e.addresses(addrOffsets[family][1], m.Dest, sets[r.destSet])
+	e.addresses(addrOffsets[family][0], m.Source, "")
+	e.addresses(addrOffsets[family][1], m.Dest, r.destSet)
 	e.interfaces(expr.MetaKeyIIFNAME, m.In)
 	e.interfaces(expr.MetaKeyOIFNAME, m.Out)
 	if m.Protocol != 0 {
 		e.add(meta(expr.MetaKeyL4PROTO), compare(false, []byte{byte(m.Protocol)}))
 	}
-	e.ports(sourcePortOffset, m.SourcePort, nil)
-	e.ports(destPortOffset, m.DestPort, sets[r.portSet])
+	e.ports(sourcePortOffset, m.SourcePort, "")
+	e.ports(destPortOffset, m.DestPort, r.portSet)
 	e.numbers(meta(expr.MetaKeySKUID), m.UID)
 	e.numbers(meta(expr.MetaKeySKGID), m.GID)
 	e.numbers(meta(expr.MetaKeyMARK), m.Mark)
@@ -116,11 +83,11 @@ func encode(family capture.Family, r plannedRule, sets map[string]*nft.Set) ([]e
 
 func (e *encoder) add(exprs ...expr.Any) { *e = append(*e, exprs...) }
 
-func (e *encoder) addresses(offset uint32, set capture.Set[netip.Prefix], named *nft.Set) {
+func (e *encoder) addresses(offset uint32, set capture.Set[netip.Prefix], named string) {
 	for _, p := range set.Items {
 		bits := p.Addr().BitLen()
 		e.add(&expr.Payload{DestRegister: register, Base: expr.PayloadBaseNetworkHeader, Offset: offset, Len: uint32(bits / 8)})
-		if named != nil {
+		if named != "" {
 			e.add(lookup(named))
 			return
 		}
@@ -142,11 +109,11 @@ func (e *encoder) interfaces(key expr.MetaKey, set capture.Set[capture.Interface
 	}
 }
 
-func (e *encoder) ports(offset uint32, set capture.Set[capture.PortRange], named *nft.Set) {
+func (e *encoder) ports(offset uint32, set capture.Set[capture.PortRange], named string) {
 	for _, r := range set.Items {
 		e.add(&expr.Payload{DestRegister: register, Base: expr.PayloadBaseTransportHeader, Offset: offset, Len: 2})
 		switch {
-		case named != nil:
+		case named != "":
 			e.add(lookup(named))
 			return
 		case r.First == r.Last:
@@ -199,9 +166,7 @@ func mask(bits []byte) expr.Any {
 	return &expr.Bitwise{SourceRegister: register, DestRegister: register, Len: uint32(len(bits)), Mask: bits, Xor: make([]byte, len(bits))}
 }
 
-func lookup(set *nft.Set) expr.Any {
-	return &expr.Lookup{SourceRegister: register, SetName: set.Name, SetID: set.ID}
-}
+func lookup(set string) expr.Any { return &expr.Lookup{SourceRegister: register, SetName: set} }
 
 func compare(not bool, data []byte) expr.Any {
 	return &expr.Cmp{Op: operator(not), Register: register, Data: data}

@@ -20,31 +20,54 @@ type plannedRule struct {
 	destSet, portSet string
 }
 
-// plan lays out a table's rules by chain, the same way for netlink and for text.
-func plan(t capture.Table) map[capture.ChainName][]plannedRule {
+// layout is a table as nftables holds it, the same for netlink and for text.
+type layout struct {
+	rules  map[capture.ChainName][]plannedRule
+	ranges []namedSet[netip.Prefix]
+	ports  []namedSet[capture.PortRange]
+}
+
+type namedSet[T comparable] struct {
+	name  string
+	items []T
+}
+
+func plan(t capture.Table) layout {
 	limit := func(n int) int {
 		if n > maxPlainList {
 			return math.MaxInt
 		}
 		return 1
 	}
-	// Rules that share a list, as TPROXY's two for the included ports do, share a set.
-	rangeSets, portSets := map[listKey[netip.Prefix]]string{}, map[listKey[capture.PortRange]]string{}
-	chains := map[capture.ChainName][]plannedRule{}
+	l := layout{rules: map[capture.ChainName][]plannedRule{}}
 	for _, c := range t.Chains {
 		for _, r := range c.Rules {
 			for _, part := range r.Split(limit(len(r.Match.Dest.Items)), limit(len(r.Match.DestPort.Items))) {
-				chains[c.Name] = append(chains[c.Name],
-					plannedRule{part, setName(rangeSets, "ranges", part.Match.Dest), setName(portSets, "ports", part.Match.DestPort)})
+				planned := plannedRule{part, setName(&l.ranges, "ranges", part.Match.Dest), setName(&l.ports, "ports", part.Match.DestPort)}
+				l.rules[c.Name] = append(l.rules[c.Name], planned)
 				if part.Action.Kind == capture.TProxy {
-					guard := chains[c.Name][len(chains[c.Name])-1]
-					guard.Rule = tproxyGuard(part)
-					chains[c.Name] = append(chains[c.Name], guard)
+					planned.Rule = tproxyGuard(part)
+					l.rules[c.Name] = append(l.rules[c.Name], planned)
 				}
 			}
 		}
 	}
-	return chains
+	return l
+}
+
+// setName returns the set that holds a list, if it needs one. Rules with the same list share it.
+func setName[T comparable](sets *[]namedSet[T], kind string, list capture.Set[T]) string {
+	if list.Not || len(list.Items) < 2 {
+		return ""
+	}
+	for _, set := range *sets {
+		if slices.Equal(set.items, list.Items) {
+			return set.name
+		}
+	}
+	name := fmt.Sprint(kind, len(*sets)+1)
+	*sets = append(*sets, namedSet[T]{name, list.Items})
+	return name
 }
 
 // tproxyGuard follows each tproxy rule. While the proxy is not listening, iptables' TPROXY drops the
@@ -67,21 +90,4 @@ func withoutGuards(rules []capture.Rule) []capture.Rule {
 		}
 	}
 	return rules
-}
-
-func setName[T any](names map[listKey[T]]string, kind string, set capture.Set[T]) string {
-	if set.Not || len(set.Items) < 2 {
-		return ""
-	}
-	key := listKey[T]{&set.Items[0], len(set.Items)}
-	if names[key] == "" {
-		names[key] = fmt.Sprintf("%s%d", kind, len(names)+1)
-	}
-	return names[key]
-}
-
-// listKey identifies a slice.
-type listKey[T any] struct {
-	first *T
-	n     int
 }

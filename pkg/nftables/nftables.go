@@ -8,9 +8,7 @@ package nftables
 
 import (
 	"context"
-	"errors"
 	"fmt"
-	"slices"
 
 	nft "github.com/google/nftables"
 	"github.com/mdlayher/netlink"
@@ -25,14 +23,12 @@ type Backend struct{}
 
 // Create installs rules where there are none, all or nothing. It fails if any of their tables exists.
 func (Backend) Create(_ context.Context, rules capture.Ruleset) error {
-	return commit(func(b *batch) error {
-		for _, t := range rules {
-			if err := b.fill(b.conn.CreateTable(tableOf(t.TableID)), t); err != nil {
-				return err
-			}
-		}
-		return nil
-	})
+	var b batch
+	for _, t := range rules {
+		b.addTable(tableOf(t.TableID), netlink.Excl)
+		b.fill(t)
+	}
+	return b.commit()
 }
 
 // Apply adds the tables that are missing. If others differ it changes nothing and returns a *capture.Mismatch.
@@ -50,12 +46,11 @@ func (b Backend) Reconcile(ctx context.Context, rules capture.Ruleset) (changed 
 	if err != nil || len(istios) == 0 {
 		return changed, err
 	}
-	return true, commit(func(b *batch) error {
-		for _, t := range istios {
-			b.conn.DelTable(&nft.Table{Family: nft.TableFamilyINet, Name: tableOf(t.TableID).Name})
-		}
-		return nil
-	})
+	var deletion batch
+	for _, t := range istios {
+		deletion.deleteTable(&nft.Table{Family: nft.TableFamilyINet, Name: tableOf(t.TableID).Name})
+	}
+	return true, deletion.commit()
 }
 
 // Check returns a *capture.Mismatch unless the live rules are these.
@@ -75,33 +70,35 @@ func (b Backend) store() converge.Store {
 // replace refills the chains in place. Swapping the table instead would let a packet pass the new
 // hook before the commit and the old one after it.
 func replace(_ context.Context, live, want capture.Table) error {
+	var b batch
 	table := tableOf(want.TableID)
-	return commit(func(b *batch) error {
-		_, damaged := live.Chain(damageChain)
-		switch {
-		case len(live.Chains) == 0:
-		case damaged || len(want.Chains) == 0:
-			b.conn.DelTable(table)
-		default:
-			sets, err := b.conn.GetSets(table)
-			if err != nil {
-				return err
-			}
-			b.conn.FlushTable(table)
-			for _, set := range slices.DeleteFunc(sets, func(s *nft.Set) bool { return s.Anonymous }) {
-				b.conn.DelSet(set)
-			}
-			for _, c := range live.Chains {
-				if _, kept := want.Chain(c.Name); !kept {
-					b.conn.DelChain(&nft.Chain{Table: table, Name: string(c.Name)})
-				}
+	_, damaged := live.Chain(damageChain)
+	switch {
+	case len(live.Chains) == 0:
+	case damaged || len(want.Chains) == 0:
+		b.deleteTable(table)
+	default:
+		sets, err := new(nft.Conn).GetSets(table)
+		if err != nil {
+			return fmt.Errorf("list the %v sets: %w", want.TableID, err)
+		}
+		b.deleteRules(table)
+		for _, set := range sets {
+			if !set.Anonymous {
+				b.deleteSet(table, set.Name)
 			}
 		}
-		if len(want.Chains) == 0 {
-			return nil
+		for _, c := range live.Chains {
+			if _, kept := want.Chain(c.Name); !kept {
+				b.deleteChain(table, string(c.Name))
+			}
 		}
-		return b.fill(b.conn.AddTable(table), want)
-	})
+	}
+	if len(want.Chains) > 0 {
+		b.addTable(table, 0)
+		b.fill(want)
+	}
+	return b.commit()
 }
 
 func tableOf(id capture.TableID) *nft.Table {
@@ -134,48 +131,4 @@ func chainOf(table *nft.Table, name capture.TableName, chain capture.ChainName) 
 		c.Type, c.Priority = nft.ChainTypeNAT, nft.ChainPriorityNATDest
 	}
 	return c
-}
-
-// batch is one transaction.
-type batch struct {
-	conn *nft.Conn
-	// bytes estimates what the request, or the kernel's echo of it, takes in a socket's buffer.
-	bytes int
-	sets  uint32
-}
-
-const (
-	defaultSocketBuffer = 200 << 10
-	bytesPerRule        = 4 << 10
-	bytesPerElement     = 64
-)
-
-func commit(build func(*batch) error) error {
-	b := &batch{}
-	// The whole batch is sent, and answered, before anything is read.
-	sizeBuffers := func(c *netlink.Conn) error {
-		if b.bytes < defaultSocketBuffer {
-			return nil
-		}
-		return errors.Join(c.SetWriteBuffer(b.bytes), c.SetReadBuffer(b.bytes))
-	}
-	var err error
-	if b.conn, err = nft.New(nft.WithSockOptions(sizeBuffers)); err == nil {
-		if err = build(b); err == nil {
-			err = b.conn.Flush()
-		}
-	}
-	if err != nil {
-		return fmt.Errorf("write the nftables rules: %w", firstOf(err))
-	}
-	return nil
-}
-
-// firstOf drops the errors that follow from the first, of which there is one for each rule.
-func firstOf(err error) error {
-	var joined interface{ Unwrap() []error }
-	for errors.As(err, &joined) {
-		err = joined.Unwrap()[0]
-	}
-	return err
 }

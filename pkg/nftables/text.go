@@ -15,26 +15,21 @@ import (
 func Text(rules capture.Ruleset) []byte {
 	var out bytes.Buffer
 	for _, t := range rules {
-		table, planned, declared := tableOf(t.TableID), plan(t), map[string]bool{"": true}
+		table, planned := tableOf(t.TableID), plan(t)
 		fmt.Fprintf(&out, "table %s %s {\n", familyWord(t.Family), table.Name)
-		declare := func(name, keyType, items string) {
-			if !declared[name] {
-				declared[name] = true
-				fmt.Fprintf(&out, "\tset %s {\n\t\ttype %s\n\t\tflags interval\n\t\telements = %s\n\t}\n", name, keyType, items)
-			}
+		const setText = "\tset %s {\n\t\ttype %s\n\t\tflags interval\n\t\telements = %s\n\t}\n"
+		for _, set := range planned.ranges {
+			fmt.Fprintf(&out, setText, set.name, addrTypes[t.Family].Name, braces(set.items, netip.Prefix.String))
 		}
-		for _, c := range t.Chains {
-			for _, r := range planned[c.Name] {
-				declare(r.destSet, strings.ToLower(t.Family.String())+"_addr", braces(r.Match.Dest.Items, netip.Prefix.String))
-				declare(r.portSet, "inet_service", braces(r.Match.DestPort.Items, capture.PortRange.String))
-			}
+		for _, set := range planned.ports {
+			fmt.Fprintf(&out, setText, set.name, nft.TypeInetService.Name, braces(set.items, capture.PortRange.String))
 		}
 		for _, c := range t.Chains {
 			fmt.Fprintf(&out, "\tchain %s {\n", c.Name)
 			if c.Name.BuiltIn() {
 				fmt.Fprintf(&out, "\t\t%s\n", hookText(chainOf(table, t.Name, c.Name)))
 			}
-			for _, r := range planned[c.Name] {
+			for _, r := range planned.rules[c.Name] {
 				fmt.Fprintf(&out, "\t\t%s comment %q\n", ruleText(t.Family, r), r.Cause.Setting)
 			}
 			out.WriteString("\t}\n")

@@ -83,7 +83,7 @@ func (p connectPod) connect() (time.Duration, error) {
 	if err == nil {
 		var accepted int
 		if accepted, _, err = unix.Accept(p.listener); err == nil {
-			defer unix.Close(accepted) //nolint:errcheck // nothing was written
+			defer unix.Close(accepted)
 		}
 	}
 	// A reset leaves no TIME_WAIT to slow later calls.
