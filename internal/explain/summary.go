@@ -47,7 +47,7 @@ func summarize(pod sidecar.Pod, c capture.Config, families []capture.Family, add
 	}
 
 	addIf(len(c.ExcludeInterfaces) > 0, "Interfaces", capture.ExcludeInterfaces, "nothing on "+list(c.ExcludeInterfaces)+" is captured")
-	addIf(len(c.VirtualInterfaces) > 0, "Interfaces", capture.VirtualInterfaces, "what arrives on "+list(c.VirtualInterfaces)+" counts as outbound")
+	addIf(len(c.VirtualInterfaces) > 0, "Interfaces", capture.VirtualInterfaces, "what arrives on "+list(c.VirtualInterfaces)+" counts as outbound, even if it is excluded")
 	addIf(c.DNSServers.All, "UDP", capture.DNSCapture, "only DNS is captured")
 	addIf(!c.DNSServers.All, "UDP", capture.DNSCapture, "nothing is captured, not even DNS")
 	addIf(c.DropInvalid, "Conntrack", capture.DropInvalid, "INVALID packets are dropped")

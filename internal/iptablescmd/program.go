@@ -22,6 +22,8 @@ import (
 // rulesTimeout bounds the wait for the pod's lock and for iptables.
 const rulesTimeout = 2 * time.Minute
 
+const probePortFlag = "iptables-probe-port"
+
 // program is the command with no subcommand: istio-init, istio-validation, or the same by hand.
 type program struct {
 	world    World
@@ -52,7 +54,7 @@ func programCommand(world World) *cobra.Command {
 	flags.BoolVarP(&p.dryRun, "dry-run", "n", false, "print the rules and change nothing")
 	flags.BoolVar(&p.skipRules, "skip-rule-apply", false, "write no rules")
 	flags.BoolVar(&p.validate, "run-validation", false, "prove that traffic is captured, as the proxy's user; exit 126 if not")
-	flags.Uint16Var(&p.probePort, "iptables-probe-port", 15002, "the port that validation dials")
+	flags.Uint16Var(&p.probePort, probePortFlag, validate.DefaultPort, "the port that validation dials; left out, the next one if -o excludes it")
 	flags.DurationVar(&p.probeTimeout, "probe-timeout", 5*time.Second, "how long validation keeps trying")
 	flags.BoolVar(&p.reconcile, "reconcile", false, "replace rules that differ")
 	flags.BoolVar(&p.force, "force-apply", false, "write the rules whatever is there")
@@ -67,7 +69,7 @@ func programCommand(world World) *cobra.Command {
 
 func (p *program) run(ctx context.Context) error {
 	loggers, logErr := p.logging.Open(p.world.Stdout, p.world.Stderr)
-	envErr := p.settings.readEnvironment(p.world.LookupEnv)
+	envErr := p.settings.readEnvironment(p.world.LookupEnv, !p.skipRules && !p.cleanup)
 	config, configErr := p.settings.config(p.world)
 	backend, backendErr := p.backend()
 	if err := errors.Join(logErr, envErr, configErr, backendErr, p.checkProbeFlags()); err != nil {
@@ -76,6 +78,12 @@ func (p *program) run(ctx context.Context) error {
 	p.log = loggers.Scope("default")
 	if p.settings.redirectDNS && config.DNSServers.None() {
 		p.log.Warn("DNS is not captured, because " + p.world.ResolvConf + " names no server; add --capture-all-dns")
+	}
+	if config.OwnerGroups.None() {
+		p.log.Warn("nothing outbound is captured, because ISTIO_OUTBOUND_OWNER_GROUPS is empty; unset it to capture every group")
+	}
+	if p.skipRules && !p.validate {
+		p.log.Warn("there is nothing to do: --skip-rule-apply keeps rules from being written or removed")
 	}
 
 	netns, err := podnet.Open(strings.TrimSpace(p.netns))
@@ -139,7 +147,7 @@ func (p *program) rules(ctx context.Context, netns *podnet.Namespace, config cap
 	result, err := netns.Apply(ctx, config, options)
 	var mismatch *capture.Mismatch
 	switch {
-	case errors.As(err, &mismatch):
+	case errors.As(err, &mismatch), errors.Is(err, podnet.ErrOtherRoutes):
 		return fmt.Errorf("%w; nothing was changed: add --reconcile to replace them", err)
 	case err != nil:
 		return err
@@ -178,11 +186,17 @@ func (p *program) prove(ctx context.Context, netns *podnet.Namespace, config cap
 	}
 	ctx, cancel := context.WithTimeout(ctx, p.probeTimeout)
 	defer cancel()
+	if !p.settings.flags.Changed(probePortFlag) {
+		p.probePort = validate.Port(config)
+	}
 	p.log.Debug("validating", "port", p.probePort, "timeout", p.probeTimeout)
 	err = netns.Do(func() error { return validate.Probe(ctx, config, validate.Family(addrs), p.probePort) })
 	if err == nil {
 		p.log.Info("validation passed: the pod's traffic is captured")
 		return nil
+	}
+	if !errors.Is(err, validate.ErrNotCaptured) {
+		return err
 	}
 	remedy := "the istio-cni plugin did not program this pod: check that the istio-cni-node pod on its node is ready " +
 		"(`install-cni doctor` there names the fault) and that this namespace is not excluded"

@@ -59,7 +59,7 @@ func TestFlagsAndVariables(t *testing.T) {
 		{nil, "-u 7", "--gid-owner 7", "1337"},
 		{env{"ENVOY_USER": "root"}, "", "--uid-owner 0", "1337"},
 		{env{"ENVOY_USER": "no-such-user"}, "--proxy-uid=", "--uid-owner 1337", "--uid-owner 0"},
-		{env{"ISTIO_OUTBOUND_OWNER_GROUPS": "root, 9,"}, "", "! --gid-owner 0 -m owner ! --gid-owner 9 ", "root"},
+		{env{"ISTIO_OUTBOUND_OWNER_GROUPS": "root, 9,"}, "", "--gid-owner 0 -j ISTIO_INCLUDED_GROUP\n-A ISTIO_OUTPUT -m owner --gid-owner 9 ", "root"},
 		{env{"ISTIO_META_DNS_CAPTURE": "true"}, "", "-d 198.51.100.53/32 -p udp", "192.0.2.9"},
 		{env{"ISTIO_META_DNS_CAPTURE": "true"}, "--redirect-dns=false", "*nat", "*raw"},
 		{nil, "--capture-all-dns", "*nat", "*raw"},
@@ -127,6 +127,24 @@ func inPod(t *testing.T, pod *testnet.Namespace, cmd *exec.Cmd) outcome {
 		t.Fatalf("%v did not start", cmd)
 	}
 	return outcome{code: cmd.ProcessState.ExitCode(), stdout: string(out)}
+}
+
+func TestValidationFailsOnlyForWantOfCapture(t *testing.T) {
+	pod := testnet.Empty(t)
+	run(t, nil, "", "-o", "10000-20000", "--network-namespace", pod.Path).want(t, 0)
+	validation := func() outcome {
+		cmd := unprivileged(t, "1337", "", "-o", "10000-20000", "--run-validation", "--skip-rule-apply", "--probe-timeout=1m")
+		cmd.Env = append(cmd.Env, "ISTIO_META_DNS_CAPTURE=yes")
+		return inPod(t, pod, cmd)
+	}
+	validation().want(t, 0, "validation passed")
+
+	var servers testnet.Servers
+	defer servers.Close()
+	if err := servers.Serve(pod, "early", 15001); err != nil {
+		t.Fatal(err)
+	}
+	validation().want(t, 1, "address already in use")
 }
 
 func TestAsInitContainers(t *testing.T) {

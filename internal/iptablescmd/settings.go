@@ -75,8 +75,9 @@ func addSettingFlags(flags *pflag.FlagSet) *settingFlags {
 	return s
 }
 
-// readEnvironment fills every flag that the command line left out.
-func (s *settingFlags) readEnvironment(lookup func(string) (string, bool)) error {
+// readEnvironment fills every flag that the command line left out. The proxy's variables are read only
+// to write rules: istio-validation gets them too, and must not fail a pod that the plugin accepted.
+func (s *settingFlags) readEnvironment(lookup func(string) (string, bool), writesRules bool) error {
 	for _, t := range textSettings {
 		variable := cmp.Or(t.variable, envflag.Name(t.flag))
 		s.sources[t.setting] = "variable " + variable
@@ -87,7 +88,9 @@ func (s *settingFlags) readEnvironment(lookup func(string) (string, bool)) error
 	// ENVOY_PORT is what Kubernetes sets in every pod beside a Service named envoy.
 	errs := []error{envflag.Apply(s.flags, lookup, envoyPortFlag)}
 	for flag, variable := range proxyVariables {
-		errs = append(errs, envflag.Fill(s.flags.Lookup(flag), variable, lookup))
+		if writesRules {
+			errs = append(errs, envflag.Fill(s.flags.Lookup(flag), variable, lookup))
+		}
 	}
 	return errors.Join(errs...)
 }

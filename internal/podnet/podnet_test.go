@@ -56,7 +56,7 @@ func onEachBackend(t *testing.T, test func(*testing.T, pod)) {
 
 func (p pod) apply(c capture.Config, existing Existing, wantChange bool) {
 	p.t.Helper()
-	result, err := p.netns.Apply(p.t.Context(), c, Options{p.backend, existing})
+	result, err := p.netns.Apply(p.t.Context(), c, Options{Backend: p.backend, Existing: existing})
 	if err != nil || result.Backend != p.backend || result.Changed != wantChange {
 		p.t.Fatalf("got %+v, %v; want changed=%v on %s", result, err, wantChange, p.backend)
 	}
@@ -325,6 +325,48 @@ func TestDNSAnswersComeFromTheServerThatWasAsked(t *testing.T) {
 			t.Errorf("want each family's two legs answered, in zones 1 and 2:\n%s", flows)
 		}
 	})
+}
+
+func TestOwnerGroupsAtTheLimit(t *testing.T) {
+	var groups []string
+	for gid := range 64 {
+		groups = append(groups, fmt.Sprint(1000+gid))
+	}
+	onEachBackend(t, func(t *testing.T, p pod) {
+		p.apply(mesh(t, settings{capture.OwnerGroups: strings.Join(groups, ",")}), Complete, true)
+		for gid, want := range map[uint32]string{1063: testnet.Proxy, 1064: "peer"} {
+			call := p.Out(v4, 80)
+			call.User.GID = gid
+			if got := p.Send(call); got.Server != want {
+				t.Errorf("group %d reached %s, want %s", gid, got.Server, want)
+			}
+		}
+	})
+}
+
+func TestAnIPv6PodThatGainsAnIPv4AddressStaysCaptured(t *testing.T) {
+	p, c := open(t, testnet.NewFixture(t, v6), Nftables), mesh(t, settings{capture.DualStack: "false"})
+	p.apply(c, Complete, true)
+	p.Run("", "ip", "addr", "add", "192.0.2.193/26", "dev", "virt0")
+	_, checkErr := p.netns.Check(t.Context(), c)
+	if result, err := p.netns.Apply(t.Context(), c, Options{Existing: Replace, KeepIPv6: true}); err != nil || checkErr != nil || result.Changed {
+		t.Errorf("got %+v, %v, %v", result, err, checkErr)
+	}
+	p.WantCaptured(true)
+}
+
+func TestAnotherRouteTableIsADifference(t *testing.T) {
+	p := open(t, testnet.NewFixture(t, v4), Nftables)
+	p.Run("", "nft", "add table ip istio-proxy-nat") // an empty table is no obstacle
+	p.apply(mesh(t, settings{capture.InterceptionMode: "TPROXY"}), Complete, true)
+	before, other := p.dump(), mesh(t, settings{capture.InterceptionMode: "TPROXY", capture.TProxyTable: "134"})
+	if _, err := p.netns.Apply(t.Context(), other, Options{}); !errors.Is(err, ErrOtherRoutes) || p.dump() != before {
+		t.Errorf("got %v, and:\n%s", err, p.dump())
+	}
+	p.apply(other, Replace, true)
+	if rules := p.Run("", "ip", "rule"); strings.Contains(rules, "lookup 133") {
+		t.Errorf("the old policy rule is left:\n%s", rules)
+	}
 }
 
 const istioNftables = `table inet istio-proxy-nat {

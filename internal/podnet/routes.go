@@ -133,6 +133,24 @@ func checkRoutes(c capture.Config, families []capture.Family) error {
 	return err
 }
 
+// ErrOtherRoutes means that the pod has TPROXY routes from other settings.
+var ErrOtherRoutes = errors.New("the live TPROXY routes are not the wanted ones")
+
+func checkNoOtherRoutes(c capture.Config, families []capture.Family) error {
+	for _, family := range families {
+		live, err := listRouting(family)
+		if err != nil {
+			return err
+		}
+		for _, rule := range live.rules {
+			if rule.Protocol == routeProtocol && (!c.NeedsRoutes() || !isRuleOf(c)(rule)) {
+				return fmt.Errorf("%w: mark %d leads to table %d", ErrOtherRoutes, rule.Mark, rule.Table)
+			}
+		}
+	}
+	return nil
+}
+
 func dropRoutes(c capture.Config) error {
 	_, err := pruneRoutes(c, nil)
 	return err

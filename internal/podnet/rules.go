@@ -17,7 +17,7 @@ type Existing int
 
 // The choices. Under all but Replace, Istio's own nftables rules count as the wanted ones.
 const (
-	// Complete adds missing tables, and returns a *capture.Mismatch with no change if others differ.
+	// Complete adds missing tables, and returns a *capture.Mismatch or ErrOtherRoutes with no change if more differs.
 	Complete Existing = iota
 	// Keep changes nothing in a pod that is Captured, and is otherwise Complete.
 	Keep
@@ -30,6 +30,8 @@ type Options struct {
 	// Backend is used in a namespace with no rules. Elsewhere the rules decide, so a pod never has two.
 	Backend  Backend
 	Existing Existing
+	// KeepIPv6 goes on capturing IPv6 where it is, though an IPv6-only pod has since gained an IPv4 address.
+	KeepIPv6 bool
 }
 
 // Result is what Apply did.
@@ -47,12 +49,15 @@ type state struct {
 	tables   []survey.Table
 }
 
-func look(config capture.Config) (state, error) {
+func look(config capture.Config, keepIPv6 bool) (state, error) {
 	addrs, err := listAddrs()
 	if err != nil {
 		return state{}, err
 	}
 	tables, err := survey.Take()
+	if keepIPv6 && slices.ContainsFunc(tables, func(t survey.Table) bool { return t.Family == capture.IPv6 && len(t.Hooked) > 0 }) {
+		config.DualStack = true
+	}
 	return state{config, config.Families(addrs), tables}, err
 }
 
@@ -62,7 +67,7 @@ func (s state) rules() capture.Ruleset { return capture.Rules(s.config, s.famili
 // rules, it leaves none.
 func (n *Namespace) Apply(ctx context.Context, config capture.Config, options Options) (result Result, err error) {
 	err = n.locked(ctx, func() error {
-		s, err := look(config)
+		s, err := look(config, options.KeepIPv6)
 		if err != nil {
 			return err
 		}
@@ -138,6 +143,9 @@ func update(ctx context.Context, s state, held []Backend, replace bool) (Result,
 		} else if !errors.As(err, &mismatch) || !mismatch.OnlyMissing() {
 			return result, needsPrograms(result.Backend, err)
 		}
+		if err := checkNoOtherRoutes(s.config, s.families); err != nil {
+			return result, err
+		}
 	}
 	routed, err := addRoutes(s.config, s.families)
 	if err != nil {
@@ -196,7 +204,7 @@ func (n *Namespace) Remove(ctx context.Context, config capture.Config) (changed 
 // Config captures, whoever wrote them and whatever they say. It starts no process and takes no lock.
 func (n *Namespace) Captured(config capture.Config) (backend Backend, captured bool, err error) {
 	err = n.do(func() error {
-		s, err := look(config)
+		s, err := look(config, false)
 		backend, captured = capturing(s.tables, config, s.families)
 		return err
 	})
@@ -206,10 +214,10 @@ func (n *Namespace) Captured(config capture.Config) (backend Backend, captured b
 // ErrNoRules is Check's error for a namespace with no capture rules at all.
 var ErrNoRules = errors.New("the pod has no capture rules")
 
-// Check verifies the rules and routes. Rules that differ give a *capture.Mismatch.
+// Check verifies the rules and routes, as with KeepIPv6. Rules that differ give a *capture.Mismatch.
 func (n *Namespace) Check(ctx context.Context, config capture.Config) (backend Backend, err error) {
 	err = n.locked(ctx, func() error {
-		s, err := look(config)
+		s, err := look(config, true)
 		if err != nil {
 			return err
 		}

@@ -126,6 +126,7 @@ func TestWarnings(t *testing.T) {
 		{edits{proxyEnv(envDNSCapture, "yes")}, nil, SettingHasNoEffect, envDNSCapture},
 		{edits{runAs(0, 1337, 1)}, nil, ProxyIdentityShared, "container app has the proxy's runAsUser"},
 		{edits{func(p *Pod) { p.Spec.SecurityContext.RunAsGroup = new(int64(1337)) }}, nil, ProxyIdentityShared, "runAsGroup"},
+		{edits{annotate(ExcludeOutboundPorts, "10000:20000")}, nil, ProbePortExcluded, "15002"},
 		{nil, dualStack, IPFamilyNotCaptured, envDualStack},
 		{edits{proxyEnv(envDualStack, "true")}, dualStack, "", ""},
 		{nil, dualStack[1:], "", ""},

@@ -18,6 +18,7 @@ const (
 	SettingHasNoEffect  = "SettingHasNoEffect"
 	ProxyIdentityShared = "ProxyIdentityShared"
 	IPFamilyNotCaptured = "IPFamilyNotCaptured"
+	ProbePortExcluded   = "ProbePortExcluded"
 )
 
 // Warning is something about a pod that is allowed but is probably not what its author meant.
@@ -45,6 +46,11 @@ func Warnings(p Pod, addrs []netip.Addr) []Warning {
 	}
 	found = append(found, p.withoutEffect(config)...)
 	found = append(found, p.sharedIdentities(config)...)
+	const probePort = 15002
+	if slices.ContainsFunc(config.ExcludeOutboundPorts, func(r capture.PortRange) bool { return r.Contains(probePort) }) {
+		found = append(found, warning(ProbePortExcluded,
+			"%s covers port %d, which %s dials if it runs Istio's image, and it would then never pass; leave that port out", ExcludeOutboundPorts, probePort, ValidationContainer))
+	}
 
 	hasIPv6 := slices.ContainsFunc(addrs, func(a netip.Addr) bool { return a.Is6() && a.IsGlobalUnicast() && a != capture.IPv6.Passthrough() })
 	if hasIPv6 && !slices.Contains(config.Families(addrs), capture.IPv6) {

@@ -36,6 +36,8 @@ var tableNames = []capture.TableName{capture.Raw, capture.Mangle, capture.NAT}
 type Table struct {
 	capture.TableID
 	Place Place
+	// Chains lists the capture chains and the built-in ones, for a table in nf_tables.
+	Chains []capture.ChainName
 	// Hooked lists the built-in chains that jump to a capture chain with rules in it.
 	Hooked []capture.ChainName
 }
@@ -83,6 +85,11 @@ func nfTables() ([]Table, error) {
 		found, ok := classify(chain)
 		if !ok || slices.ContainsFunc(tables, func(t Table) bool { return t.Place == found.Place && t.TableID == found.TableID }) {
 			continue
+		}
+		for _, c := range chains {
+			if name := capture.ChainName(c.Name); *c.Table == *chain.Table && (name.Ours() || name.BuiltIn()) {
+				found.Chains = append(found.Chains, name)
+			}
 		}
 		if found.Hooked, err = hooked(conn, chain.Table, chains, found.Place); err != nil {
 			return nil, err

@@ -4,6 +4,7 @@ import (
 	"testing"
 
 	"github.com/google/go-cmp/cmp"
+	"github.com/google/go-cmp/cmp/cmpopts"
 
 	"github.com/mesh-capture/istio-cni/internal/testenv"
 	"github.com/mesh-capture/istio-cni/internal/testnet"
@@ -43,7 +44,7 @@ COMMIT
 			return err
 		})
 		want.Name, want.Hooked = capture.NAT, []capture.ChainName{capture.Output}
-		if diff := cmp.Diff([]Table{want}, got); err != nil || diff != "" {
+		if diff := cmp.Diff([]Table{want}, got, cmpopts.IgnoreFields(Table{}, "Chains")); err != nil || diff != "" {
 			t.Errorf("%s: %v\n%s", program, err, diff)
 		}
 	}

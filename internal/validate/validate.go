@@ -21,6 +21,23 @@ import (
 // retry is short so that a pod repaired within the timeout passes at once.
 const retry = 20 * time.Millisecond
 
+// DefaultPort is the one that Istio's validation dials.
+const DefaultPort = 15002
+
+// ErrNotCaptured is a probe that ran and failed, as against one that could not run.
+var ErrNotCaptured = errors.New("no connection was redirected to the proxy's ports")
+
+// Port is the first port from DefaultPort on that the rules send to the proxy, and so can prove them.
+func Port(c capture.Config) uint16 {
+	for port := uint16(DefaultPort); port != DefaultPort-1; port++ {
+		excluded := slices.ContainsFunc(c.ExcludeOutboundPorts, func(r capture.PortRange) bool { return r.Contains(port) })
+		if !excluded && !slices.Contains([]uint16{0, 53, c.OutboundPort, c.InboundPort, c.TunnelPort}, port) {
+			return port
+		}
+	}
+	return DefaultPort
+}
+
 // Family is the one to probe in a pod with these addresses: IPv6 only if it has no IPv4.
 func Family(addrs []netip.Addr) capture.Family {
 	if slices.Contains(capture.DefaultConfig().Families(addrs), capture.IPv6) {
@@ -40,7 +57,7 @@ func Probe(ctx context.Context, config capture.Config, family capture.Family, pr
 	for _, port := range slices.Compact([]uint16{config.OutboundPort, config.InboundPort}) {
 		listener, err := net.ListenTCP("tcp", net.TCPAddrFromAddrPort(netip.AddrPortFrom(family.Localhost(), port)))
 		if err != nil {
-			return fmt.Errorf("listen on the proxy's port: %w", err)
+			return fmt.Errorf("listen on the proxy's port: %w; validation must run before the proxy starts", err)
 		}
 		defer listener.Close()
 		accepting.Go(func() { accept(listener, probePort, arrived) })
@@ -62,7 +79,7 @@ func Probe(ctx context.Context, config capture.Config, family capture.Family, pr
 		case <-arrived:
 			return nil
 		case <-ctx.Done():
-			return fmt.Errorf("no connection to %v was redirected to the proxy's ports (%w)", target, cause)
+			return fmt.Errorf("%w (dialling %v: %w)", ErrNotCaptured, target, cause)
 		case <-time.After(retry):
 		}
 	}

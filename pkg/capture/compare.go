@@ -75,7 +75,7 @@ func withoutForeign(t Table) Table {
 	t.Chains = slices.Clone(t.Chains)
 	for i, c := range t.Chains {
 		if c.Name.BuiltIn() {
-			t.Chains[i].Rules = slices.DeleteFunc(slices.Clone(c.Rules), func(r Rule) bool { return r.Live.Foreign })
+			t.Chains[i].Rules = slices.DeleteFunc(slices.Clone(c.Rules), func(r Rule) bool { return r.Live.Foreign && !r.Live.Bypass })
 		}
 	}
 	return t

@@ -8,12 +8,13 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"unicode"
 )
 
 // MaxListItems is the most items that a list may hold.
 const MaxListItems = 10000
 
-// maxOwnerGroups is lower, because iptables needs all the included groups in one rule.
+// maxOwnerGroups is Istio's limit on the included groups.
 const maxOwnerGroups = 64
 
 // Set parses text as people type it into one setting. Items are separated by commas, line ends or
@@ -103,7 +104,7 @@ func badItem(item string, err error) error {
 }
 
 func parseOne[T any](text string, parse func(string) (T, error)) (T, error) {
-	text = strings.TrimSpace(text)
+	text = strings.TrimFunc(text, func(r rune) bool { return r == ',' || unicode.IsSpace(r) })
 	value, err := parse(text)
 	if err != nil {
 		return value, badItem(text, err)
@@ -115,11 +116,11 @@ func parseSelection[T comparable](text string, parse func(string) (T, error)) (S
 	var list Selection[T]
 	seen := map[T]bool{}
 	for item := range strings.FieldsFuncSeq(text, func(r rune) bool { return r == ',' || r == '\n' || r == '\r' }) {
-		item = strings.TrimSpace(item)
-		if item == "*" {
+		if words := strings.Fields(item); slices.Contains(words, "*") {
 			list.All = true
-			continue
+			item = strings.Join(slices.DeleteFunc(words, func(word string) bool { return word == "*" }), " ")
 		}
+		item = strings.TrimSpace(item)
 		values, err := parseWords(item, parse)
 		if err != nil {
 			return Selection[T]{}, err

@@ -31,6 +31,8 @@ func TestTypedInputMeansWhatCleanInputDoes(t *testing.T) {
 		{ExcludeOutboundRanges, "::ffff:192.0.2.0/120", "192.0.2.0/24"},
 		{OutboundRanges, "198.51.100.1/24", "198.51.100.0/24"},
 		{OutboundRanges, " *, \n", "*"},
+		{InboundPorts, "* 80", "*"},
+		{OutboundPort, "16001,", "16001"},
 		{OutboundPorts, "*", "1-65535"},
 		{ExcludeInboundPorts, "10000:20000", "10000-20000"},
 		{ExcludeInboundPorts, "9000 - 9010", "9000-9010"},

@@ -52,7 +52,7 @@ func (p policy) nat() *builder {
 
 	t.add(Output, Match{}, jump(chainOutput), OutboundRanges, "outbound traffic is looked at")
 	p.outboundExemptions(t)
-	p.outboundCapture(t)
+	p.ownerGroups(t)
 
 	t.add(chainInRedirect, Match{Protocol: TCP}, Action{Kind: Redirect, Port: p.InboundPort}, InboundPort, "the proxy takes inbound connections here")
 	t.add(chainRedirect, Match{Protocol: TCP}, Action{Kind: Redirect, Port: p.OutboundPort}, OutboundPort, "the proxy takes outbound connections here")
@@ -108,14 +108,23 @@ func (p policy) outboundExemptions(t *builder) {
 	t.add(chainOutput, Match{Source: is(hostPrefix(p.family.Passthrough())), Out: is(lo)}, ret,
 		InboundPort, "the proxy is handing an inbound connection to the application")
 	p.proxyExemptions(t)
-
-	const notIncluded = "the sender's group is not included"
-	switch groups := p.OwnerGroups; {
-	case !groups.All:
-		t.add(chainOutput, Match{GID: isNot(sortedSet(groups.Items)...)}, ret, OwnerGroups, notIncluded)
-	case len(p.ExcludeOwnerGroups) > 0:
+	if p.OwnerGroups.All && len(p.ExcludeOwnerGroups) > 0 {
 		t.add(chainOutput, Match{GID: is(sortedSet(p.ExcludeOwnerGroups)...)}, ret, ExcludeOwnerGroups, "the sender's group is excluded")
 	}
+}
+
+// ownerGroups puts capture in a chain that only the included groups reach. One rule that named them
+// all would be too long for every backend.
+func (p policy) ownerGroups(t *builder) {
+	if p.OwnerGroups.All {
+		p.outboundCapture(t, chainOutput)
+		return
+	}
+	if groups := sortedSet(p.OwnerGroups.Items); len(groups) > 0 {
+		t.add(chainOutput, Match{GID: is(groups...)}, jump(chainIncluded), OwnerGroups, "the sender's group is included")
+		p.outboundCapture(t, chainIncluded)
+	}
+	t.otherwise(chainOutput, OwnerGroups, "the sender's group is not included")
 }
 
 // proxyExemptions keeps the proxy's connections from looping. Their order is behaviour: the pod's
@@ -145,29 +154,29 @@ func (p policy) proxyExemptions(t *builder) {
 	}
 }
 
-func (p policy) outboundCapture(t *builder) {
+func (p policy) outboundCapture(t *builder, chain ChainName) {
 	if servers, ok := p.dnsServers(); ok {
-		t.add(chainOutput, Match{}, jump(chainDNS), DNSCapture, "DNS is looked at")
+		t.add(chain, Match{}, jump(chainDNS), DNSCapture, "DNS is looked at")
 		for _, protocol := range []Protocol{TCP, UDP} {
 			t.add(chainDNS, Match{Dest: servers, Protocol: protocol, DestPort: is(Port(dnsPort))},
 				Action{Kind: Redirect, Port: proxyDNSPort}, DNSCapture, "the proxy answers DNS")
 		}
 	}
-	t.add(chainOutput, Match{Dest: is(p.localhost())}, ret, Loopback, "localhost is never captured")
+	t.add(chain, Match{Dest: is(p.localhost())}, ret, Loopback, "localhost is never captured")
 	if ranges := outermost(p.ExcludeOutboundRanges, p.family); len(ranges) > 0 {
-		t.add(chainOutput, Match{Dest: is(ranges...)}, ret, ExcludeOutboundRanges, "the address is excluded")
+		t.add(chain, Match{Dest: is(ranges...)}, ret, ExcludeOutboundRanges, "the address is excluded")
 	}
 	if p.OutboundRanges.All {
-		t.add(chainOutput, Match{}, jump(chainRedirect), OutboundRanges, "every address is included")
+		t.add(chain, Match{}, jump(chainRedirect), OutboundRanges, "every address is included")
 		return
 	}
 	if ports := mergePorts(p.OutboundPorts); len(ports) > 0 {
-		t.add(chainOutput, tcpTo(is(ports...)), jump(chainRedirect), OutboundPorts, "the port is included")
+		t.add(chain, tcpTo(is(ports...)), jump(chainRedirect), OutboundPorts, "the port is included")
 	}
 	if ranges := outermost(p.OutboundRanges.Items, p.family); len(ranges) > 0 {
-		t.add(chainOutput, Match{Dest: is(ranges...)}, jump(chainRedirect), OutboundRanges, "the address is included")
+		t.add(chain, Match{Dest: is(ranges...)}, jump(chainRedirect), OutboundRanges, "the address is included")
 	}
-	t.otherwise(chainOutput, OutboundRanges, "the address is not included")
+	t.otherwise(chain, OutboundRanges, "the address is not included")
 }
 
 func (p policy) mangle() *builder {

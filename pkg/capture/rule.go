@@ -68,6 +68,7 @@ const (
 	chainInbound    ChainName = "ISTIO_INBOUND"
 	chainVirtual    ChainName = "ISTIO_VIRTUAL"
 	chainOutput     ChainName = "ISTIO_OUTPUT"
+	chainIncluded   ChainName = "ISTIO_INCLUDED_GROUP"
 	chainDNS        ChainName = "ISTIO_OUTPUT_DNS"
 	chainInRedirect ChainName = "ISTIO_IN_REDIRECT"
 	chainRedirect   ChainName = "ISTIO_REDIRECT"
@@ -79,7 +80,7 @@ const (
 // actionChains carry out what the rule that jumps to them decided.
 var actionChains = []ChainName{chainInRedirect, chainRedirect, chainDivert, chainTProxy, chainDrop}
 
-var ourChains = append([]ChainName{chainPrerouting, chainInbound, chainVirtual, chainOutput, chainDNS}, actionChains...)
+var ourChains = append([]ChainName{chainPrerouting, chainInbound, chainVirtual, chainOutput, chainIncluded, chainDNS}, actionChains...)
 
 // BuiltIn reports whether the kernel enters the chain.
 func (n ChainName) BuiltIn() bool { return n == Prerouting || n == Output }
@@ -116,6 +117,8 @@ type Live struct {
 	Packets, Bytes uint64
 	// Foreign marks a rule in a shared built-in chain that does not lead to our chains.
 	Foreign bool
+	// Bypass marks a Foreign rule that keeps every connection from a jump of ours after it.
+	Bypass bool
 }
 
 // Protocol is an IP protocol number. The zero value is any protocol.

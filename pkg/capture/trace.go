@@ -169,7 +169,7 @@ func (w *walker) walk(t Table, name ChainName, depth int) (Action, Cause) {
 			return r.Action, r.Cause
 		}
 	}
-	return ret, cmp.Or(chain.Otherwise, inner)
+	return ret, cmp.Or(inner, chain.Otherwise)
 }
 
 func (m *Match) matches(p *Packet) bool {

@@ -83,7 +83,7 @@ func createScript(tables []capture.Table) []byte {
 }
 
 // replaceScript turns live into want in one commit. A jump that stays keeps its place among other
-// software's rules.
+// software's rules, unless one of those bypasses it.
 func replaceScript(live, want capture.Table) []byte {
 	var out bytes.Buffer
 	fmt.Fprintf(&out, "*%s\n", want.Name)
@@ -94,6 +94,7 @@ func replaceScript(live, want capture.Table) []byte {
 		have, _ := live.Chain(name)
 		need, _ := want.Chain(name)
 		need.Rules = slices.Clone(need.Rules)
+		bypassed := slices.ContainsFunc(have.Rules, func(r capture.Rule) bool { return r.Live.Bypass })
 		for i, r := range slices.Backward(have.Rules) {
 			text := spec(want.Family, r)
 			wanted := slices.IndexFunc(need.Rules, func(w capture.Rule) bool { return spec(want.Family, w) == text })
@@ -101,13 +102,19 @@ func replaceScript(live, want capture.Table) []byte {
 			case r.Live.Foreign:
 			case r.Action.Kind == capture.Unknown: // by number, so that text from the kernel is never run
 				fmt.Fprintf(&out, "-D %s %d\n", name, i+1)
-			case wanted >= 0:
+			case wanted >= 0 && !bypassed:
 				need.Rules = slices.Delete(need.Rules, wanted, wanted+1)
 			default:
 				fmt.Fprintf(&out, "-D %s%s\n", name, text)
 			}
 		}
-		appendChains(&out, "", want.Family, []capture.Chain{need})
+		verb := "-A"
+		if bypassed {
+			verb = "-I"
+		}
+		for _, r := range need.Rules {
+			fmt.Fprintf(&out, "%s %s%s\n", verb, name, spec(want.Family, r))
+		}
 	}
 	appendChains(&out, "", want.Family, slices.DeleteFunc(slices.Clone(want.Chains), func(c capture.Chain) bool { return c.Name.BuiltIn() }))
 	for _, chain := range ourChains(live) {

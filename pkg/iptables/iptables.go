@@ -7,6 +7,7 @@
 package iptables
 
 import (
+	"bytes"
 	"context"
 	"fmt"
 	"os"
@@ -68,7 +69,12 @@ func (b Backend) Remove(ctx context.Context) (changed bool, err error) {
 
 func (b Backend) store() converge.Store {
 	return converge.Store{Read: b.Read, Replace: func(ctx context.Context, live, want capture.Table) error {
-		return b.restore(ctx, want.Family, replaceScript(live, want))
+		script := replaceScript(live, want)
+		err := b.restore(ctx, want.Family, script)
+		if err != nil && bytes.Contains(script, []byte("\n-X ")) {
+			return fmt.Errorf("%w; if a chain of other software's jumps to an ISTIO_ chain, delete that rule first", err)
+		}
+		return err
 	}}
 }
 
@@ -87,7 +93,7 @@ func (b Backend) Read(ctx context.Context) (capture.Ruleset, error) {
 					return err
 				}
 			}
-			table, err := readTable(ctx, clients[t.Family], t.TableID)
+			table, err := readTable(ctx, clients[t.Family], t)
 			if err != nil {
 				return fmt.Errorf("list the %v rules: %w", t.TableID, err)
 			}
@@ -112,21 +118,28 @@ func (b Backend) client(family capture.Family) (*goiptables.IPTables, error) {
 	return goiptables.New(goiptables.Path(path), goiptables.Timeout(lockWaitSeconds))
 }
 
-func readTable(ctx context.Context, client *goiptables.IPTables, id capture.TableID) (capture.Table, error) {
+func readTable(ctx context.Context, client *goiptables.IPTables, found survey.Table) (capture.Table, error) {
+	id, names := found.TableID, found.Chains
 	table := capture.Table{TableID: id}
-	names, err := client.ListChains(string(id.Name))
-	if err != nil {
-		return table, err
+	// The nft flavour cannot list a table in which other software has native chains, but the survey can.
+	if names == nil {
+		all, err := client.ListChains(string(id.Name))
+		if err != nil {
+			return table, err
+		}
+		for _, name := range all {
+			names = append(names, capture.ChainName(name))
+		}
 	}
 	for _, name := range names {
-		chain := capture.Chain{Name: capture.ChainName(name)}
-		if !chain.Name.Ours() && !chain.Name.BuiltIn() {
+		chain := capture.Chain{Name: name}
+		if !name.Ours() && !name.BuiltIn() {
 			continue
 		}
 		if err := ctx.Err(); err != nil {
 			return table, err
 		}
-		lines, err := client.ListWithCounters(string(id.Name), name)
+		lines, err := client.ListWithCounters(string(id.Name), string(name))
 		if err != nil {
 			return table, err
 		}
@@ -137,6 +150,7 @@ func readTable(ctx context.Context, client *goiptables.IPTables, id capture.Tabl
 		}
 		table.Chains = append(table.Chains, chain)
 	}
+	classifyShared(table)
 	return table, nil
 }
 

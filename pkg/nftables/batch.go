@@ -48,10 +48,7 @@ func nest(ae *attrs, kind uint16, fill func(*attrs)) {
 	ae.Nested(kind, func(inner *attrs) error { fill(inner); return nil })
 }
 
-// addTable takes netlink.Excl to fail if the table exists.
-func (b *batch) addTable(t *nft.Table, flags netlink.HeaderFlags) {
-	b.add(unix.NFT_MSG_NEWTABLE, netlink.Create|flags, t, nil)
-}
+func (b *batch) addTable(t *nft.Table) { b.add(unix.NFT_MSG_NEWTABLE, netlink.Create, t, nil) }
 
 func (b *batch) deleteTable(t *nft.Table) { b.add(unix.NFT_MSG_DELTABLE, 0, t, nil) }
 
@@ -65,8 +62,9 @@ func (b *batch) deleteSet(t *nft.Table, name string) {
 	b.add(unix.NFT_MSG_DELSET, 0, t, func(ae *attrs) { ae.String(unix.NFTA_SET_NAME, name) })
 }
 
-func (b *batch) addChain(c *nft.Chain) {
-	b.add(unix.NFT_MSG_NEWCHAIN, netlink.Create, c.Table, func(ae *attrs) {
+// addChain takes netlink.Excl to fail if the chain exists.
+func (b *batch) addChain(c *nft.Chain, flags netlink.HeaderFlags) {
+	b.add(unix.NFT_MSG_NEWCHAIN, netlink.Create|flags, c.Table, func(ae *attrs) {
 		ae.String(unix.NFTA_CHAIN_NAME, c.Name)
 		if c.Hooknum != nil {
 			ae.String(unix.NFTA_CHAIN_TYPE, string(c.Type))

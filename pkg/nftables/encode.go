@@ -9,6 +9,7 @@ import (
 
 	nft "github.com/google/nftables"
 	"github.com/google/nftables/expr"
+	"github.com/mdlayher/netlink"
 	"golang.org/x/sys/unix"
 
 	"github.com/mesh-capture/istio-cni/pkg/capture"
@@ -30,11 +31,12 @@ var stateBits = map[capture.State]uint32{
 	capture.Invalid:     expr.CtStateBitINVALID,
 }
 
-// fill adds a table's chains, sets and rules.
-func (b *batch) fill(t capture.Table) {
+// fill adds a table with its chains, sets and rules.
+func (b *batch) fill(t capture.Table, chainFlags netlink.HeaderFlags) {
 	table, planned := tableOf(t.TableID), plan(t)
+	b.addTable(table)
 	for _, c := range t.Chains {
-		b.addChain(chainOf(table, t.Name, c.Name))
+		b.addChain(chainOf(table, t.Name, c.Name), chainFlags)
 	}
 	for _, set := range planned.ranges {
 		b.addSet(table, set.name, addrTypes[t.Family], elements(set.items, prefixInterval))

@@ -21,12 +21,11 @@ import (
 // Backend is the kernel's nf_tables.
 type Backend struct{}
 
-// Create installs rules where there are none, all or nothing. It fails if any of their tables exists.
+// Create installs rules where there are none, all or nothing. It fails if any of their chains exists.
 func (Backend) Create(_ context.Context, rules capture.Ruleset) error {
 	var b batch
 	for _, t := range rules {
-		b.addTable(tableOf(t.TableID), netlink.Excl)
-		b.fill(t)
+		b.fill(t, netlink.Excl)
 	}
 	return b.commit()
 }
@@ -95,8 +94,7 @@ func replace(_ context.Context, live, want capture.Table) error {
 		}
 	}
 	if len(want.Chains) > 0 {
-		b.addTable(table, 0)
-		b.fill(want)
+		b.fill(want, 0)
 	}
 	return b.commit()
 }

@@ -78,10 +78,12 @@ func (c *call) capture(report *agentapi.Report) error {
 		backend = podnet.Nftables
 	}
 	return c.inPod(func(ctx context.Context, netns *podnet.Namespace) error {
-		applied, err := netns.Apply(ctx, decision.Config, podnet.Options{Backend: backend})
+		options := podnet.Options{Backend: backend, KeepIPv6: true}
+		applied, err := netns.Apply(ctx, decision.Config, options)
 		// The pod's settings have changed since an earlier ADD. It gets what it asks for now.
-		if mismatch := new(*capture.Mismatch); errors.As(err, mismatch) {
-			applied, err = netns.Apply(ctx, decision.Config, podnet.Options{Backend: backend, Existing: podnet.Replace})
+		if mismatch := new(*capture.Mismatch); errors.As(err, mismatch) || errors.Is(err, podnet.ErrOtherRoutes) {
+			options.Existing = podnet.Replace
+			applied, err = netns.Apply(ctx, decision.Config, options)
 		}
 		report.Result, report.Backend = agentapi.Captured, string(applied.Backend)
 		if applied.HostChoice {

@@ -1,0 +1,62 @@
+package iptables
+
+import (
+	"reflect"
+	"slices"
+
+	"github.com/mesh-capture/istio-cni/pkg/capture"
+)
+
+// classifyShared looks again at the rules in the built-in chains that do not jump to ours. Some are
+// Istio's, which would outlive its chains and hide ours; some are others', and keep everything from us.
+func classifyShared(t capture.Table) {
+	istios := writtenByIstio(t)
+	for _, c := range t.Chains {
+		for i := range c.Rules {
+			r := &c.Rules[i]
+			if !r.Live.Foreign {
+				continue
+			}
+			if istios && hasIstiosShape(t.Name, *r) {
+				r.Live.Foreign = false
+				continue
+			}
+			ends := r.Action.Kind == capture.Return || r.Action.Kind == capture.Accept
+			r.Live.Bypass = ends && (is(r.Match, capture.Match{}) || is(r.Match, capture.Match{Protocol: capture.TCP})) &&
+				slices.ContainsFunc(c.Rules[i:], func(later capture.Rule) bool { return later.Action.Kind == capture.Jump })
+		}
+	}
+}
+
+// writtenByIstio goes by rules that Istio writes and we never do.
+func writtenByIstio(t capture.Table) bool {
+	for _, c := range t.Chains {
+		for _, r := range c.Rules {
+			fromPrerouting := c.Name == capture.Prerouting && r.Action.Kind == capture.Jump
+			if c.Name.Ours() && r.Match.UID.Not && len(r.Match.Out.Items) > 0 ||
+				fromPrerouting && t.Name == capture.Mangle && r.Action.Chain == "ISTIO_INBOUND" ||
+				fromPrerouting && len(r.Match.In.Items) > 0 && r.Action.Chain == "ISTIO_REDIRECT" {
+				return true
+			}
+		}
+	}
+	return false
+}
+
+// hasIstiosShape is true of its rules for excluded and virtual interfaces, and for TPROXY's marks.
+func hasIstiosShape(table capture.TableName, r capture.Rule) bool {
+	m := r.Match
+	tproxy := table == capture.Mangle && m.Protocol == capture.TCP
+	switch r.Action.Kind {
+	case capture.Return:
+		return len(m.In.Items)+len(m.Out.Items) == 1 &&
+			(is(m, capture.Match{In: m.In, Out: m.Out}) || tproxy && len(m.Mark.Items) > 0)
+	case capture.SetMark:
+		return tproxy && len(m.Out.Items) > 0 && len(m.UID.Items)+len(m.GID.Items) > 0
+	case capture.SaveMark, capture.RestoreMark:
+		return tproxy && len(m.Mark.Items)+len(m.ConnMark.Items) > 0
+	}
+	return false
+}
+
+func is(a, b capture.Match) bool { return reflect.DeepEqual(a, b) }
