@@ -55,7 +55,7 @@ func (n *Namespace) Do(fn func() error) error {
 	if err != nil {
 		return fmt.Errorf("open %s: %w", ownNamespace, err)
 	}
-	defer unix.Close(home) //nolint:errcheck // only looked at
+	defer unix.Close(home)
 	if err := unix.Setns(int(n.handle.Fd()), unix.CLONE_NEWNET); err != nil {
 		return fmt.Errorf("enter the network namespace %s: %w", n.handle.Path(), err)
 	}
@@ -138,7 +138,7 @@ func (n *Namespace) inOtherUserNamespace() bool {
 	if err != nil {
 		return false
 	}
-	defer unix.Close(owner) //nolint:errcheck // only looked at
+	defer unix.Close(owner)
 	return !sameFile(owner, "/proc/self/ns/user")
 }
 

@@ -109,7 +109,7 @@ func meantKey(key string) (string, bool) {
 		return "", false
 	}
 	for _, a := range annotationSettings {
-		if _, real, _ := strings.Cut(a.key, "/"); strings.EqualFold(name, real) {
+		if _, known, _ := strings.Cut(a.key, "/"); strings.EqualFold(name, known) {
 			return a.key, true
 		}
 	}

@@ -67,7 +67,7 @@ func (f legacyFamily) fetch(table string) (info, entries []byte, err error) {
 	if err != nil {
 		return nil, nil, err
 	}
-	defer unix.Close(fd) //nolint:errcheck // nothing was written
+	defer unix.Close(fd)
 	get := func(option int, buffer []byte) error {
 		copy(buffer, table)
 		length := uint32(len(buffer))
