@@ -3,6 +3,7 @@ package cli
 import (
 	"bytes"
 	"context"
+	"fmt"
 	"io"
 	"os"
 	"path/filepath"
@@ -103,6 +104,29 @@ func TestAnInterruptEndsAWaitForInput(t *testing.T) {
 	var errs bytes.Buffer
 	if code := Run(ctx, []string{"validate", "-f", "-"}, Streams{In: stdin, Out: io.Discard, Err: &errs}); code != 1 || !strings.Contains(errs.String(), "interrupted") {
 		t.Errorf("exit %d: %s", code, &errs)
+	}
+}
+
+func TestAnOverlayValueKeepsItsSpelling(t *testing.T) {
+	const overlay = "components.cni.k8s.overlays[0]"
+	const resource = "spec: {profile: cni, components: {cni: {k8s: {overlays: [{kind: ConfigMap, name: istio-cni-config, patches: [{path: data.X, value: %s}]}]}}}}"
+	for _, text := range []string{"1.10", "010", "1e3", "0x1F", "yes", "9007199254740993", "7"} {
+		file := fmt.Sprintf(resource, text)
+		for how, output := range map[string]string{
+			"a file":   offlineOutput(t, file, "manifest generate -f -"),
+			"its dump": offlineOutput(t, offlineOutput(t, file, "profile dump -f -"), "manifest generate -f -"),
+			"a flag":   offlineOutput(t, fmt.Sprintf(resource, "old"), "manifest generate -f - --set "+overlay+".patches[0].value="+text),
+			"a flag's list": offlineOutput(t, fmt.Sprintf(resource, "old"),
+				"manifest generate -f - --set "+overlay+`.patches=[{"path":"data.X","value":`+text+"}]"),
+		} {
+			if !strings.Contains(output, `  X: "`+text+`"`) {
+				t.Errorf("%s from %s did not stay that text", text, how)
+			}
+		}
+	}
+	custom := strings.Replace(fmt.Sprintf(resource, "100.0"), "ConfigMap", "Telemetry", 1)
+	if dump := offlineOutput(t, custom, "profile dump -f -"); !strings.Contains(dump, "value: 100\n") {
+		t.Errorf("a number for a custom resource did not stay one:\n%s", dump)
 	}
 }
 

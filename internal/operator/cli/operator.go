@@ -101,7 +101,11 @@ func (a *app) operatorInit(ctx context.Context, d controller.Deployment, file st
 	}
 	var resource *unstructured.Unstructured
 	if file != "" {
-		if resource, err = a.resourceToStore(file); err != nil {
+		source, err := a.readFile(file)
+		if err == nil {
+			resource, err = config.ToStore(source)
+		}
+		if err != nil {
 			return err
 		}
 		if err := d.Reconciles(cluster.StoredOwner(resource)); err != nil {
@@ -125,63 +129,6 @@ func (a *app) operatorInit(ctx context.Context, d controller.Deployment, file st
 	}
 	fmt.Fprintf(a.Out, "Stored the resource. Follow it with: kubectl get iop -n %s %s -w\n", resource.GetNamespace(), resource.GetName())
 	return nil
-}
-
-// resourceToStore validates a file, and returns it as written, without its profile.
-func (a *app) resourceToStore(file string) (*unstructured.Unstructured, error) {
-	source, err := config.ReadFile(file, a.In)
-	if err != nil {
-		return nil, err
-	}
-	loaded, err := config.Load(config.Input{Files: []config.Source{source}, NoProfileFiles: true})
-	if err != nil {
-		return nil, err
-	}
-	written, err := manifest.Parse(source.Name, source.Data)
-	if err != nil {
-		return nil, err
-	}
-	if len(written) != 1 || loaded.Resource.Name == "" {
-		return nil, fmt.Errorf("%s: a stored resource needs apiVersion, kind and metadata.name", source.Name)
-	}
-	resource := &unstructured.Unstructured{Object: map[string]any{"spec": written[0].Object["spec"]}}
-	resource.SetGroupVersionKind(api.GroupVersionKind)
-	resource.SetName(loaded.Resource.Name)
-	resource.SetNamespace(loaded.Resource.Namespace)
-	resource.SetLabels(loaded.Resource.Labels)
-	resource.SetAnnotations(loaded.Resource.Annotations)
-	// These are text even where they look like numbers, and as JSON 1.20 would become 1.2.
-	keepText(resource.Object["spec"], loaded.Resource.Spec)
-	return resource, nil
-}
-
-// keepText replaces each number in written with the string that the validated spec has in its place.
-func keepText(written any, spec api.Spec) {
-	var typed any
-	text, _ := json.Marshal(spec) // it was decoded from JSON's types
-	_ = json.Unmarshal(text, &typed)
-	var walk func(written, typed any) any
-	walk = func(written, typed any) any {
-		switch node := written.(type) {
-		case map[string]any:
-			other, _ := typed.(map[string]any)
-			for key, value := range node {
-				node[key] = walk(value, other[key])
-			}
-		case []any:
-			if other, _ := typed.([]any); len(other) == len(node) {
-				for i := range node {
-					node[i] = walk(node[i], other[i])
-				}
-			}
-		case float64:
-			if text, ok := typed.(string); ok {
-				return text
-			}
-		}
-		return written
-	}
-	walk(written, typed)
 }
 
 func (a *app) operatorRemoveCommand() *cobra.Command {

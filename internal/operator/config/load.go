@@ -11,9 +11,12 @@ import (
 
 	"k8s.io/apimachinery/pkg/util/json"
 
+	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
+
 	"github.com/mesh-capture/istio-cni/internal/operator/api"
 	"github.com/mesh-capture/istio-cni/internal/operator/schema"
 	"github.com/mesh-capture/istio-cni/internal/operator/treepath"
+	"github.com/mesh-capture/istio-cni/internal/yamldoc"
 )
 
 // Input is what the user gave, each layer winning over those before it.
@@ -129,11 +132,32 @@ func AsWritten(force bool, docs ...Document) (*Config, error) {
 	return l.finish()
 }
 
+// ToStore checks a file, and returns it as the cluster should hold it: typed, with its nulls and without its profile.
+func ToStore(file Source) (*unstructured.Unstructured, error) {
+	loaded, err := Load(Input{Files: []Source{file}, NoProfileFiles: true})
+	if err != nil {
+		return nil, err
+	}
+	if loaded.Resource.Name == "" {
+		return nil, errors.New(file.Name + ": a stored resource needs metadata.name; give it one")
+	}
+	doc, err := file.document()
+	if err != nil {
+		return nil, err
+	}
+	tree, err := new(loader).layer(nil, doc)
+	resource := &unstructured.Unstructured{Object: tree}
+	resource.SetGroupVersionKind(api.GroupVersionKind)
+	resource.SetNamespace(loaded.Resource.Namespace)
+	return resource, err
+}
+
 // layer returns the document laid on under.
 func (l *loader) layer(under map[string]any, doc Document) (map[string]any, error) {
 	if err := doc.checkKind(); err != nil {
 		return nil, err
 	}
+	keepOverlayText(yamldoc.Get(doc.Node, "spec", "components"))
 	value, mistakes := resourceShape().Decode(doc.Node, nil)
 	l.reportMistakes(doc.Source, mistakes)
 	l.origins = append(l.origins, origin{source: doc.Source, doc: doc.Node})

@@ -54,18 +54,18 @@ type origin struct {
 	assigned treepath.Path
 }
 
-// reach returns how many steps of the path this layer wrote and, for a document, the line and node of the last.
-func (o origin) reach(path treepath.Path) (steps, line int, node *yaml.Node) {
+// reach returns how many steps of the path this layer wrote and, for a document, the line of the last.
+func (o origin) reach(path treepath.Path) (steps, line int) {
 	if o.doc == nil {
 		for i, step := range o.assigned[:min(len(o.assigned), len(path))] {
 			// Items may be named by index here and by name there.
 			if _, isKey := step.(treepath.Key); isKey && step != path[i] {
-				return 0, 0, nil
+				return 0, 0
 			}
 		}
-		return len(path), 0, nil
+		return len(path), 0
 	}
-	node = o.doc
+	node := o.doc
 	for _, step := range path {
 		var next *yaml.Node
 		items := yamldoc.Items(node)
@@ -94,25 +94,14 @@ func (o origin) reach(path treepath.Path) (steps, line int, node *yaml.Node) {
 		}
 		node, steps = next, steps+1
 	}
-	return steps, line, node
-}
-
-// Written returns the YAML behind the value at the path, if one document alone set it. Where the type that
-// a value needs shows only later, this still tells 1.20 from 1.2.
-func (c *Config) Written(path treepath.Path) *yaml.Node {
-	for _, o := range slices.Backward(c.origins) {
-		if steps, _, node := o.reach(path); steps == len(path) {
-			return node
-		}
-	}
-	return nil
+	return steps, line
 }
 
 // Problem attributes err to the file and line, or the flag, that last set the path.
 func (c *Config) Problem(path treepath.Path, err error) Problem {
 	problem, best := Problem{Path: path, Err: err}, 1
 	for _, o := range c.origins {
-		if steps, line, _ := o.reach(path); steps >= best {
+		if steps, line := o.reach(path); steps >= best {
 			problem.Source, problem.Line, best = o.source, line, steps
 		}
 	}

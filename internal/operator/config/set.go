@@ -50,6 +50,7 @@ func (l *loader) set(tree map[string]any, assignment string) {
 		l.report(Problem{Source: source, Path: path, Err: err})
 		return
 	}
+	keepAssignedText(tree, path, node)
 	value, mistakes := shape.Decode(node, path)
 	if len(mistakes) > 0 && secondAssignment.MatchString(text) {
 		mistakes[0].Err = fmt.Errorf("%w; give each assignment its own --set", mistakes[0].Err)

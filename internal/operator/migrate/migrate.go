@@ -9,6 +9,7 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"regexp"
 	"slices"
 	"strings"
 
@@ -50,11 +51,17 @@ func Find(dir string) ([]File, error) {
 	return files, err
 }
 
+// noHelmValues is what `helm get values` prints for a release that was given none. It is not YAML.
+var noHelmValues = regexp.MustCompile(`^\s*USER-SUPPLIED VALUES:\s+(null|\{\})\s*$`)
+
 // Convert merges the files, later ones winning, into one checked resource. Its warnings include all that was left out.
 func Convert(files []File, force bool) (*config.Config, error) {
 	var docs []config.Document
 	var warnings []string
 	for _, file := range files {
+		if noHelmValues.Match(file.Data) {
+			continue
+		}
 		nodes, err := yamldoc.Parse(file.Name, file.Data)
 		if err != nil {
 			return nil, err
@@ -68,7 +75,7 @@ func Convert(files []File, force bool) (*config.Config, error) {
 		}
 	}
 	if len(docs) == 0 {
-		return nil, errors.New("the input holds no values to convert")
+		return nil, errors.New("the input holds no values to convert; for a CNI with its defaults, `istio-operator profile dump cni` prints the resource")
 	}
 	cfg, err := config.AsWritten(force, docs...)
 	if err != nil {

@@ -126,6 +126,8 @@ func TestMistakesKeepTheirLines(t *testing.T) {
 		"global:\n  tag: a/b":                   "values.yaml:2: spec.tag:",
 		"apiVersion: v1\nkind: Pod":             "values.yaml:1: this is a Pod",
 		controlPlane + "  hubb: x":              `values.yaml:4: spec.hubb: unknown field; did you mean "hub"?`,
+		"USER-SUPPLIED VALUES:\r\nnull\r\n":     "profile dump cni",
+		"null\n":                                "profile dump cni",
 		"# nothing":                             "no values",
 	} {
 		if _, err := Convert(one(text), false); err == nil || !strings.Contains(err.Error(), want) {

@@ -6,7 +6,6 @@ import (
 	"slices"
 	"strings"
 
-	"go.yaml.in/yaml/v3"
 	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
 	"k8s.io/client-go/kubernetes/scheme"
 
@@ -31,7 +30,7 @@ func applyOverlays(cfg *config.Config, part config.Part, objects []*unstructured
 		shape := shapeOf(object)
 		for j, patch := range overlay.Patches {
 			at := at.Keys("patches").With(treepath.Index(j))
-			if err := applyPatch(object.Object, shape, patch, cfg.Written(at.Keys("value"))); err != nil {
+			if err := applyPatch(object.Object, shape, patch); err != nil {
 				return nil, cfg.Problem(at, fmt.Errorf("in %s %s, %w", overlay.Kind, overlay.Name, err))
 			}
 		}
@@ -75,8 +74,7 @@ func shapeOf(object *unstructured.Unstructured) *schema.Shape {
 	return schema.FromType(typed)
 }
 
-// applyPatch edits the object. written is the YAML of the patch's value, where that is known.
-func applyPatch(object map[string]any, shape *schema.Shape, patch api.Patch, written *yaml.Node) error {
+func applyPatch(object map[string]any, shape *schema.Shape, patch api.Patch) error {
 	if strings.TrimSpace(patch.Path) == "" {
 		return nil
 	}
@@ -91,7 +89,7 @@ func applyPatch(object map[string]any, shape *schema.Shape, patch api.Patch, wri
 	if err != nil {
 		return fmt.Errorf("%s: %w", bad, err)
 	}
-	value, err := fit(patch.Value, written, shape, path)
+	value, err := fit(patch.Value, shape, path)
 	if err != nil {
 		return err
 	}
@@ -99,18 +97,16 @@ func applyPatch(object map[string]any, shape *schema.Shape, patch api.Patch, wri
 }
 
 // fit returns a copy of a patch's value with the types that its place in the object calls for.
-func fit(value any, node *yaml.Node, shape *schema.Shape, at treepath.Path) (any, error) {
-	if node == nil {
-		data, err := json.Marshal([]any{value})
-		if err != nil {
-			return nil, err
-		}
-		docs, err := yamldoc.Parse("value", data)
-		if err != nil {
-			return nil, err
-		}
-		node = docs[0].Content[0]
+func fit(value any, shape *schema.Shape, at treepath.Path) (any, error) {
+	data, err := json.Marshal([]any{value})
+	if err != nil {
+		return nil, err
 	}
+	docs, err := yamldoc.Parse("value", data)
+	if err != nil {
+		return nil, err
+	}
+	node := docs[0].Content[0]
 	// Istio's overlays write maps as text. That stays text where the field is, or may be, a string.
 	if text, isText := value.(string); isText && (shape.Is(schema.Object) || shape.Is(schema.Array) || shape == nil && !json.Valid([]byte(text))) {
 		inner, err := yamldoc.Parse("value", []byte(text))

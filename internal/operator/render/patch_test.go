@@ -184,7 +184,7 @@ func FuzzOverlay(f *testing.F) {
 	shape := shapeOf(original)
 	f.Fuzz(func(t *testing.T, path, value string) {
 		patch, object := api.Patch{Path: path}, original.DeepCopy()
-		if json.Unmarshal([]byte(value), &patch.Value) != nil || applyPatch(object.Object, shape, patch, nil) != nil || checkObject(object) != nil {
+		if json.Unmarshal([]byte(value), &patch.Value) != nil || applyPatch(object.Object, shape, patch) != nil || checkObject(object) != nil {
 			return
 		}
 		typed, _ := scheme.Scheme.New(original.GroupVersionKind())
