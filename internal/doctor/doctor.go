@@ -16,6 +16,7 @@ import (
 	"github.com/mesh-capture/istio-cni/internal/install"
 	"github.com/mesh-capture/istio-cni/internal/kubeclient"
 	"github.com/mesh-capture/istio-cni/internal/podcache"
+	"github.com/mesh-capture/istio-cni/internal/podlookup"
 	"github.com/mesh-capture/istio-cni/internal/repair"
 	"github.com/mesh-capture/istio-cni/internal/sandbox"
 	"github.com/mesh-capture/istio-cni/internal/sidecar"
@@ -61,24 +62,22 @@ func Examine(ctx context.Context, c Config) Report {
 }
 
 func (c Config) credential(ctx context.Context) Check {
-	credential, err := c.Install.PluginCredential()
-	if err != nil {
-		return fail("the plugin's kubeconfig cannot be read: "+err.Error(), restartAgent)
-	}
 	ctx, cancel := context.WithTimeout(ctx, patience)
 	defer cancel()
 	// Only a caller who may read pods is told that one does not exist.
-	err = kubeclient.New(c.Install.PluginCredential).Get(ctx, kubeclient.Path(kubeclient.Core, "default", "pods", "istio-cni-doctor"), &struct{}{})
-	switch code := kubeclient.Code(err); {
-	case err == nil, code == http.StatusNotFound:
-		return pass("the plugin's token can read pods at %s", credential.Server)
-	case code == http.StatusUnauthorized:
+	_, err := podlookup.Get(ctx, c.Install.KubeconfigPath(), agentapi.PodRef{Namespace: "default", Name: "istio-cni-doctor"})
+	refusal := &podlookup.Refusal{}
+	errors.As(err, &refusal)
+	switch {
+	case err == nil, refusal.Code == http.StatusNotFound:
+		return pass("the plugin's token can read pods")
+	case refusal.Code == http.StatusUnauthorized:
 		return fail("the API server rejects the plugin's token: it has expired, or its pod or service account is gone",
 			"make sure that ServiceAccount istio-cni exists (helm upgrade restores it), then delete this pod for a new token")
-	case code == http.StatusForbidden:
-		return fail("the plugin's token may not read pods: "+err.Error(), "restore ClusterRole istio-cni and its binding with helm upgrade")
+	case refusal.Code == http.StatusForbidden:
+		return fail("the plugin's token may not read pods", "restore ClusterRole istio-cni and its binding with helm upgrade")
 	}
-	return fail(err.Error(), "check the API server, and any NetworkPolicy or proxy between it and this pod")
+	return advised(Fail, err.Error())
 }
 
 func (c Config) agent(ctx context.Context) Check {

@@ -9,7 +9,10 @@ import (
 	"strings"
 	"sync/atomic"
 	"testing"
+
 	"time"
+
+	"k8s.io/client-go/tools/clientcmd"
 
 	"github.com/fsnotify/fsnotify"
 	"golang.org/x/sys/unix"
@@ -47,7 +50,7 @@ func TestFileEventsAloneMendTheNode(t *testing.T) {
 	n.must(os.Mkdir(account+"/..2", 0o755))
 	n.write(account+"/..2/token", "second-token")
 	n.must(errors.Join(os.Symlink("..2/token", account+"/..new"), os.Rename(account+"/..new", n.TokenFile)))
-	n.eventually("the new token arrives", func() bool { c, _ := n.PluginCredential(); return c.Token == "second-token" })
+	n.eventually("the new token arrives", func() bool { return strings.Contains(read(n.KubeconfigPath()), `"second-token"`) })
 
 	n.write(n.conf("05-b.conflist"), listNamed("b"))
 	n.loads("b 1.0.0: ptp istio-cni")
@@ -99,8 +102,8 @@ func TestKubeconfig(t *testing.T) {
 	n := newNode(t, "flannel")
 	for _, n.SkipTLSVerify = range []bool{false, true} {
 		n.install()
-		got, err := n.PluginCredential()
-		if err != nil || got.Server != n.Server || got.Token != "first-token" || got.Insecure != n.SkipTLSVerify || (string(got.CA) == "the CA") == n.SkipTLSVerify {
+		got, err := clientcmd.BuildConfigFromFlags("", n.KubeconfigPath())
+		if err != nil || got.Host != n.Server || got.BearerToken != "first-token" || got.Insecure != n.SkipTLSVerify || (string(got.CAData) == "the CA") == n.SkipTLSVerify {
 			t.Errorf("skip verify %v: got %+v, %v", n.SkipTLSVerify, got, err)
 		}
 	}

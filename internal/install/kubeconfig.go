@@ -6,8 +6,6 @@ import (
 	"fmt"
 	"os"
 
-	"go.yaml.in/yaml/v3"
-
 	"github.com/mesh-capture/istio-cni/internal/kubeclient"
 )
 
@@ -50,34 +48,6 @@ func (c Config) Credential() (kubeclient.Credential, error) {
 		credential.CA, err = read(c.CAFile)
 	}
 	return credential, err
-}
-
-// PluginCredential is what the kubeconfig on the node holds now.
-func (c Config) PluginCredential() (kubeclient.Credential, error) {
-	var file struct {
-		Clusters []struct {
-			Cluster struct {
-				Server   string
-				CA       string `yaml:"certificate-authority-data"`
-				Insecure bool   `yaml:"insecure-skip-tls-verify"`
-			}
-		}
-		Users []struct{ User struct{ Token string } }
-	}
-	data, err := os.ReadFile(c.KubeconfigPath())
-	if err != nil {
-		return kubeclient.Credential{}, err
-	}
-	// The parser's message could quote the token.
-	if yaml.Unmarshal(data, &file) != nil || len(file.Clusters) == 0 || len(file.Users) == 0 {
-		return kubeclient.Credential{}, fmt.Errorf("%s is not a kubeconfig with a cluster and a user", c.KubeconfigPath())
-	}
-	cluster := file.Clusters[0].Cluster
-	ca, err := base64.StdEncoding.DecodeString(cluster.CA)
-	if err != nil {
-		return kubeclient.Credential{}, fmt.Errorf("the CA in %s: %w", c.KubeconfigPath(), err)
-	}
-	return kubeclient.Credential{Server: cluster.Server, Token: file.Users[0].User.Token, CA: ca, Insecure: cluster.Insecure}, nil
 }
 
 func (in *Installer) syncKubeconfig() error {

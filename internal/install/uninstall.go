@@ -32,9 +32,9 @@ func Evict(ctx context.Context, c Config) (io.Closer, error) {
 	return lock, err
 }
 
-// Uninstall gives the primary CNI its files back as they were, and calls done for each file that it
-// changes. The binary stays unless purge is set, because runtimes call it to delete the pods that it
-// added. The caller holds the Lock.
+// Uninstall gives the primary CNI its files back as they were, and calls done with this process's path
+// for each file that it changes. The binary stays unless purge is set, because runtimes call it to
+// delete the pods that it added. The caller holds the Lock.
 func Uninstall(c Config, purge bool, done func(what string)) error {
 	removeLeftovers(c)
 	var err error
@@ -69,14 +69,14 @@ func (c Config) removeEntries(done func(what string)) error {
 	var errs []error
 	for _, ch := range removals(files) {
 		if err := c.apply(ch); err != nil {
-			errs = append(errs, fmt.Errorf("%s: %w", c.hostPath(ch.name), err))
+			errs = append(errs, fmt.Errorf("%s: %w", filepath.Join(c.ConfDir, ch.name), err))
 		} else {
-			done(ch.what + " " + c.hostPath(ch.name))
+			done(ch.what + " " + filepath.Join(c.ConfDir, ch.name))
 		}
 	}
 	for _, f := range files {
 		if f.Kind == cniconf.Damaged && len(f.Entries) == 0 && bytes.Contains(f.Data, []byte(`"`+entry.Type+`"`)) {
-			errs = append(errs, fmt.Errorf("%s names %s but cannot be loaded: %w; mend or remove it, then run install-cni uninstall", c.hostPath(f.Name), entry.Type, f.Err))
+			errs = append(errs, fmt.Errorf("%s names %s but cannot be loaded: %w; mend or remove it, then run install-cni uninstall", filepath.Join(c.ConfDir, f.Name), entry.Type, f.Err))
 		}
 	}
 	return errors.Join(errs...)

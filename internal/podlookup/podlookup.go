@@ -19,11 +19,31 @@ import (
 // maxPodBytes is well above the 1.5 MiB that etcd stores.
 const maxPodBytes = 16 << 20
 
+const agentRemedy = "check that the istio-cni-node pod on this node is ready, since it writes the kubeconfig"
+
+// Refusal is any answer of the API server but the pod.
+type Refusal struct {
+	Code               int
+	status, kubeconfig string
+}
+
+func (r *Refusal) Error() string {
+	advice := "; check its health"
+	switch r.Code {
+	case http.StatusUnauthorized:
+		advice = " to the token in " + r.kubeconfig + "; " + agentRemedy
+	case http.StatusForbidden:
+		advice = "; give the istio-cni service account get on pods"
+	case http.StatusNotFound:
+		advice = "; if the pod was just deleted, nothing needs doing"
+	}
+	return "the API server answered " + r.status + advice
+}
+
 // Get makes one attempt. It reads the kubeconfig anew, since the agent may have just replaced it.
 // An error names its remedy.
 func Get(ctx context.Context, kubeconfig string, ref agentapi.PodRef) (sidecar.Pod, error) {
 	var pod sidecar.Pod
-	const agentRemedy = "check that the istio-cni-node pod on this node is ready, since it writes the kubeconfig"
 	cred, err := loadCredential(kubeconfig)
 	if err != nil {
 		return pod, fmt.Errorf("no usable kubeconfig: %w; %s", err, agentRemedy)
@@ -56,14 +76,8 @@ func Get(ctx context.Context, kubeconfig string, ref agentapi.PodRef) (sidecar.P
 		return pod, fmt.Errorf("the API server at %s timed out: %w; %s", cred.server, err, reachRemedy)
 	case err != nil:
 		return pod, fmt.Errorf("the API server at %s gave no answer: %w; %s", cred.server, err, reachRemedy)
-	case response.StatusCode == http.StatusUnauthorized:
-		return pod, fmt.Errorf("the API server answered %s to the token in %s; %s", response.Status, kubeconfig, agentRemedy)
-	case response.StatusCode == http.StatusForbidden:
-		return pod, fmt.Errorf("the API server answered %s; give the istio-cni service account get on pods", response.Status)
-	case response.StatusCode == http.StatusNotFound:
-		return pod, fmt.Errorf("the API server answered %s; if the pod was just deleted, nothing needs doing", response.Status)
 	case response.StatusCode != http.StatusOK:
-		return pod, fmt.Errorf("the API server answered %s; check its health", response.Status)
+		return pod, &Refusal{response.StatusCode, response.Status, kubeconfig}
 	case !pod.Is(ref.UID):
 		return sidecar.Pod{}, fmt.Errorf("the API server's pod of that name has UID %s, not %s; if the pod was just replaced, nothing needs doing", pod.Metadata.UID, ref.UID)
 	}

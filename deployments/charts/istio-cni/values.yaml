@@ -48,7 +48,7 @@
 #   brokenPodLabelKey: cni.istio.io/uninitialized
 #   brokenPodLabelValue: "true"
 
-## A level, or a list such as info,cni-plugin:debug. Empty: global.logging.level.
+## all:debug, or a list such as cni-agent:warn,cni-plugin:debug. Empty: global.logging.level.
 # logging:
 #   level: ""
 ## Variables for the agent. They beat those that the chart sets.
