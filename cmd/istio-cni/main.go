@@ -1,3 +1,6 @@
+// The plugin lives for milliseconds, so the goroutine that follows CPU limits would only slow its start.
+//go:debug updatemaxprocs=0
+
 // Command istio-cni is the chained CNI plugin that sends a mesh pod's traffic to its sidecar.
 package main
 
