@@ -95,18 +95,22 @@ func replaceScript(live, want capture.Table) []byte {
 		need, _ := want.Chain(name)
 		need.Rules = slices.Clone(need.Rules)
 		bypassed := slices.ContainsFunc(have.Rules, func(r capture.Rule) bool { return r.Live.Bypass })
+		var byText []string // last, since each takes the first rule that matches and so shifts the numbers
 		for i, r := range slices.Backward(have.Rules) {
 			text := spec(want.Family, r)
 			wanted := slices.IndexFunc(need.Rules, func(w capture.Rule) bool { return spec(want.Family, w) == text })
 			switch {
 			case r.Live.Foreign:
-			case r.Action.Kind == capture.Unknown: // by number, so that text from the kernel is never run
-				fmt.Fprintf(&out, "-D %s %d\n", name, i+1)
 			case wanted >= 0 && !bypassed:
 				need.Rules = slices.Delete(need.Rules, wanted, wanted+1)
-			default:
-				fmt.Fprintf(&out, "-D %s%s\n", name, text)
+			case r.Live.Text == "-A "+string(name)+text:
+				byText = append(byText, text)
+			default: // our spelling would not match it, and text from the kernel is never run
+				fmt.Fprintf(&out, "-D %s %d\n", name, i+1)
 			}
+		}
+		for _, text := range byText {
+			fmt.Fprintf(&out, "-D %s%s\n", name, text)
 		}
 		verb := "-A"
 		if bypassed {

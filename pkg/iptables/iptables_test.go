@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"os"
+	"regexp"
 	"strings"
 	"testing"
 	"time"
@@ -88,12 +89,67 @@ func TestAnotherLayoutOfTheSamePolicyIsLeftAlone(t *testing.T) {
 	}
 }
 
+func TestRemoveTakesEveryJumpAndNothingElse(t *testing.T) {
+	const others = "-A OUTPUT -d 192.0.2.1/32 -j RETURN\n"
+	for name, jumps := range map[string]string{
+		"spelt as we never do": others + "-A OUTPUT -p tcp -m multiport --dports 80 -j ISTIO_OUTPUT\n" +
+			"-A OUTPUT -m mark --mark 1 -m owner --uid-owner 1 -j ISTIO_OUTPUT\n",
+		"twice, around one that we cannot read": "-A OUTPUT -j ISTIO_OUTPUT\n-A OUTPUT -m owner --uid-owner 1-9 -j ISTIO_OUTPUT\n" +
+			others + "-A OUTPUT -j ISTIO_OUTPUT\n",
+	} {
+		for _, b := range []Backend{{NFT}, {Legacy}} {
+			t.Run(name+"/"+string(b.Flavor), func(t *testing.T) {
+				pod, program := testnet.Empty(t), "iptables-"+string(b.Flavor)
+				if _, err := pod.Run("*nat\n-N ISTIO_OUTPUT\n"+jumps+"COMMIT\n", testenv.Program(t, program+"-restore")); err != nil {
+					t.Fatal(err)
+				}
+				if err := pod.Do(func() error { _, err := b.Remove(t.Context()); return err }); err != nil {
+					t.Fatal(err)
+				}
+				left, err := pod.Run("", testenv.Program(t, program), "-t", "nat", "-S", "OUTPUT")
+				if want := "-P OUTPUT ACCEPT\n" + others; err != nil || left != want {
+					t.Errorf("got %q, %v; want %q", left, err, want)
+				}
+			})
+		}
+	}
+}
+
+// A number would name another rule if other software added one after the listing.
+func TestOurOwnJumpsAreDeletedByTheirText(t *testing.T) {
+	byNumber := regexp.MustCompile(`(?m)^-D \S+ \d+$`)
+	for name, rules := range testnet.Scenarios(t) {
+		for _, b := range []Backend{{NFT}, {Legacy}} {
+			testenv.Program(t, "iptables-"+string(b.Flavor))
+			var live capture.Ruleset
+			err := testnet.Empty(t).Do(func() (err error) {
+				if err = b.Create(t.Context(), rules); err == nil {
+					live, err = b.Read(t.Context())
+				}
+				return err
+			})
+			if err != nil || len(live) == 0 {
+				t.Fatalf("%s on %s: got %v, %v", name, b.Flavor, live, err)
+			}
+			for _, table := range live {
+				if script := replaceScript(table, capture.Table{TableID: table.TableID}); byNumber.Match(script) {
+					t.Errorf("%s on %s:\n%s", name, b.Flavor, script)
+				}
+			}
+		}
+	}
+}
+
 func TestReadingOtherRules(t *testing.T) {
 	for line, want := range map[string]capture.Rule{
 		"-A OUTPUT -c 3 180 -j ISTIO_OUTPUT":                          {Action: capture.Action{Kind: capture.Jump, Chain: "ISTIO_OUTPUT"}, Live: capture.Live{Packets: 3, Bytes: 180}},
 		"-A OUTPUT -j RETURN -c 1 60":                                 {Action: capture.Action{Kind: capture.Return}, Live: capture.Live{Packets: 1, Bytes: 60, Foreign: true}},
 		`-A OUTPUT -m comment --comment "x -j ISTIO_OUTPUT" -j MINE`:  {Live: capture.Live{Foreign: true}},
 		"-A OUTPUT -m owner --uid-owner 1-9 -j ISTIO_OUTPUT":          {},
+		"-A OUTPUT -m tcp --dport 80 -j ISTIO_OUTPUT":                 {},
+		"-A OUTPUT -m tcp --sport 80 -j ISTIO_OUTPUT":                 {},
+		"-A OUTPUT -m owner --uid-owner 1,2 -j ISTIO_OUTPUT":          {},
+		"-A OUTPUT -d 192.0.2.1/32,192.0.2.2/32 -j ISTIO_OUTPUT":      {},
 		"-A OUTPUT -p tcp -j REDIRECT --to-ports 15001 --random":      {Live: capture.Live{Foreign: true}},
 		"-A OUTPUT -m mark --mark 0x539/0xfff -j MARK --set-xmark 1/": {Live: capture.Live{Foreign: true}},
 	} {

@@ -47,6 +47,9 @@ func parseMatch(words []string) (m capture.Match, ok bool) {
 		}
 		option, value := words[0], words[1]
 		words = words[2:]
+		if strings.Contains(value, ",") && !slices.Contains([]string{"--sports", "--dports", "--ctstate"}, option) {
+			return m, false
+		}
 		switch option {
 		case "-m":
 			module, ok = value, slices.Contains([]string{"tcp", "udp", "multiport", "owner", "mark", "connmark", "conntrack"}, value)
@@ -89,7 +92,7 @@ func parseMatch(words []string) (m capture.Match, ok bool) {
 			return m, false
 		}
 	}
-	return m, true
+	return m, m.Protocol != 0 || len(m.SourcePort.Items)+len(m.DestPort.Items) == 0
 }
 
 // add puts a comma list into a set. Only negated conditions can be repeated and still be one set.
