@@ -47,9 +47,6 @@ func parseMatch(words []string) (m capture.Match, ok bool) {
 		}
 		option, value := words[0], words[1]
 		words = words[2:]
-		if strings.Contains(value, ",") && !slices.Contains([]string{"--sports", "--dports", "--ctstate"}, option) {
-			return m, false
-		}
 		switch option {
 		case "-m":
 			module, ok = value, slices.Contains([]string{"tcp", "udp", "multiport", "owner", "mark", "connmark", "conntrack"}, value)
@@ -57,27 +54,31 @@ func parseMatch(words []string) (m capture.Match, ok bool) {
 			m.Protocol = map[string]capture.Protocol{"tcp": capture.TCP, "6": capture.TCP, "udp": capture.UDP, "17": capture.UDP}[value]
 			ok = !not && m.Protocol != 0
 		case "-s":
-			ok = add(&m.Source, not, value, netip.ParsePrefix)
+			ok = add(&m.Source, not, netip.ParsePrefix, value)
 		case "-d":
-			ok = add(&m.Dest, not, value, netip.ParsePrefix)
+			ok = add(&m.Dest, not, netip.ParsePrefix, value)
 		case "-i":
-			ok = add(&m.In, not, value, capture.ParseInterface)
+			ok = add(&m.In, not, capture.ParseInterface, value)
 		case "-o":
-			ok = add(&m.Out, not, value, capture.ParseInterface)
-		case "--sport", "--sports":
-			ok = add(&m.SourcePort, not, value, parsePorts)
-		case "--dport", "--dports":
-			ok = add(&m.DestPort, not, value, parsePorts)
+			ok = add(&m.Out, not, capture.ParseInterface, value)
+		case "--sport":
+			ok = add(&m.SourcePort, not, parsePorts, value)
+		case "--sports":
+			ok = add(&m.SourcePort, not, parsePorts, strings.Split(value, ",")...)
+		case "--dport":
+			ok = add(&m.DestPort, not, parsePorts, value)
+		case "--dports":
+			ok = add(&m.DestPort, not, parsePorts, strings.Split(value, ",")...)
 		case "--uid-owner":
-			ok = add(&m.UID, not, value, parseNumber)
+			ok = add(&m.UID, not, parseNumber, value)
 		case "--gid-owner":
-			ok = add(&m.GID, not, value, parseNumber)
+			ok = add(&m.GID, not, parseNumber, value)
 		case "--mark":
 			set := &m.Mark
 			if module == "connmark" {
 				set = &m.ConnMark
 			}
-			ok = add(set, not, value, parseNumber)
+			ok = add(set, not, parseNumber, value)
 		case "--ctstate":
 			for state, name := range stateNames {
 				if name == value {
@@ -95,13 +96,13 @@ func parseMatch(words []string) (m capture.Match, ok bool) {
 	return m, m.Protocol != 0 || len(m.SourcePort.Items)+len(m.DestPort.Items) == 0
 }
 
-// add puts a comma list into a set. Only negated conditions can be repeated and still be one set.
-func add[T any](set *capture.Set[T], not bool, list string, parse func(string) (T, error)) bool {
+// add puts one condition's items into a set. Only negated conditions can be repeated and still be one set.
+func add[T any](set *capture.Set[T], not bool, parse func(string) (T, error), texts ...string) bool {
 	if len(set.Items) > 0 && (!set.Not || !not) {
 		return false
 	}
 	set.Not = not
-	for text := range strings.SplitSeq(list, ",") {
+	for _, text := range texts {
 		item, err := parse(text)
 		if err != nil {
 			return false
