@@ -9,13 +9,11 @@ import (
 	"strings"
 	"sync/atomic"
 	"testing"
-
 	"time"
-
-	"k8s.io/client-go/tools/clientcmd"
 
 	"github.com/fsnotify/fsnotify"
 	"golang.org/x/sys/unix"
+	"k8s.io/client-go/tools/clientcmd"
 )
 
 func TestFileEventsAloneMendTheNode(t *testing.T) {
