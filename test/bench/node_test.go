@@ -42,7 +42,10 @@ type node struct {
 func newNode(b *testing.B) *node {
 	testenv.Root(b)
 	n := &node{Node: testagent.NewNode(b, testkube.Start(b)), b: b, agentless: b.TempDir(),
-		plugin: testenv.Build(b, "istio-cni"), restore: testenv.Program(b, "iptables-nft-restore")}
+		restore: testenv.Program(b, "iptables-nft-restore")}
+	// Nodes run the agent's copy, and a file that the linker has just written is slower to start.
+	n.plugin = n.Path("bin/" + entry.Type)
+	n.Must(errors.Join(os.Remove(n.Path("image/"+entry.Type)), os.Symlink(testenv.Build(b, "istio-cni"), n.Path("image/"+entry.Type))))
 	n.agent = n.Start("REPAIR_ENABLED=false").WaitReady()
 	n.Must(os.WriteFile(n.agentless+"/"+entry.KubeconfigFile, []byte(n.Read("run/"+entry.KubeconfigFile)), 0o600))
 	return n
