@@ -24,7 +24,7 @@ linters:
             - pkg: istio.io
               desc: this is an independent implementation
         plugin-start-up:
-          files: ["**/pkg/**", "**/cmd/istio-cni/**", "**/internal/{podnet,sidecar,agentapi,entry,podlookup}/*.go", "!$test"]
+          files: ["**/pkg/**", "**/cmd/istio-cni/**", "**/internal/{mesh,netfilter,cni,dataplane}/**", "!$test"]
           deny:
             - pkg: k8s.io
               desc: whatever istio-cni links is paid for on every pod start

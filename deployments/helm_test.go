@@ -12,7 +12,7 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	"sigs.k8s.io/yaml"
 
-	"github.com/mesh-capture/istio-cni/internal/testenv"
+	"github.com/mesh-capture/istio-cni/internal/testutil/testenv"
 )
 
 const chartDir = "charts/istio-cni"

@@ -5,7 +5,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/mesh-capture/istio-cni/internal/testenv"
+	"github.com/mesh-capture/istio-cni/internal/testutil/testenv"
 )
 
 func TestTheBinaryNeedsNothingBesideIt(t *testing.T) {

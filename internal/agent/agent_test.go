@@ -14,10 +14,10 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
 
-	"github.com/mesh-capture/istio-cni/internal/agentapi"
-	"github.com/mesh-capture/istio-cni/internal/sidecar"
-	"github.com/mesh-capture/istio-cni/internal/testagent"
-	"github.com/mesh-capture/istio-cni/internal/testkube"
+	"github.com/mesh-capture/istio-cni/internal/cni/agentapi"
+	"github.com/mesh-capture/istio-cni/internal/mesh/sidecar"
+	"github.com/mesh-capture/istio-cni/internal/testutil/testagent"
+	"github.com/mesh-capture/istio-cni/internal/testutil/testkube"
 )
 
 func TestMain(m *testing.M) { os.Exit(testkube.Main(m)) }

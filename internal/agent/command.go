@@ -9,8 +9,8 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/mesh-capture/istio-cni/internal/doctor"
-	"github.com/mesh-capture/istio-cni/internal/install"
+	"github.com/mesh-capture/istio-cni/internal/agent/doctor"
+	"github.com/mesh-capture/istio-cni/internal/agent/install"
 	"github.com/mesh-capture/istio-cni/internal/version"
 )
 

@@ -8,8 +8,8 @@ import (
 	"sync"
 	"time"
 
-	"github.com/mesh-capture/istio-cni/internal/entry"
-	"github.com/mesh-capture/istio-cni/internal/kubeclient"
+	"github.com/mesh-capture/istio-cni/internal/agent/kubeclient"
+	"github.com/mesh-capture/istio-cni/internal/cni/netconf"
 )
 
 const (
@@ -48,7 +48,7 @@ type daemonSet struct {
 func newDaemonSet(client *kubeclient.Client, s settings, log *slog.Logger) *daemonSet {
 	return &daemonSet{
 		client: client, namespace: s.install.Entry.PodNamespace, node: s.repair.Node, log: log,
-		ours: strings.HasPrefix(s.podName, entry.AgentPodPrefix),
+		ours: strings.HasPrefix(s.podName, netconf.AgentPodPrefix),
 	}
 }
 

@@ -6,11 +6,11 @@ import (
 	"fmt"
 	"log/slog"
 
-	"github.com/mesh-capture/istio-cni/internal/agentapi"
-	"github.com/mesh-capture/istio-cni/internal/podcache"
-	"github.com/mesh-capture/istio-cni/internal/repair"
-	"github.com/mesh-capture/istio-cni/internal/sandbox"
-	"github.com/mesh-capture/istio-cni/internal/sidecar"
+	"github.com/mesh-capture/istio-cni/internal/agent/podcache"
+	"github.com/mesh-capture/istio-cni/internal/agent/procscan"
+	"github.com/mesh-capture/istio-cni/internal/agent/repair"
+	"github.com/mesh-capture/istio-cni/internal/cni/agentapi"
+	"github.com/mesh-capture/istio-cni/internal/mesh"
 )
 
 // handler answers the plugin and istio-iptables inspect.
@@ -23,10 +23,10 @@ type handler struct {
 	repair *repair.Controller
 }
 
-func (h *handler) Pod(ctx context.Context, ref agentapi.PodRef) (sidecar.Pod, error) {
+func (h *handler) Pod(ctx context.Context, ref agentapi.PodRef) (mesh.Pod, error) {
 	pod, err := h.pods.Get(ctx, ref)
 	if err != nil {
-		return sidecar.Pod{}, err
+		return mesh.Pod{}, err
 	}
 	return pod.Pod, nil
 }
@@ -36,12 +36,12 @@ func (h *handler) Locate(ctx context.Context, ref agentapi.PodRef) (agentapi.Loc
 	if err != nil {
 		return agentapi.Located{}, err
 	}
-	index, err := sandbox.Scan(h.procDir)
+	index, err := procscan.Scan(h.procDir)
 	if err != nil {
 		return agentapi.Located{}, err
 	}
 	box, err := index.Open(pod)
-	if errors.Is(err, sandbox.ErrNone) {
+	if errors.Is(err, procscan.ErrNone) {
 		err = fmt.Errorf("%w; ask the agent on the node that kubectl get pod -o wide shows", err)
 	}
 	if err != nil {

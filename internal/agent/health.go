@@ -6,7 +6,7 @@ import (
 	"net/http"
 	"sync"
 
-	"github.com/mesh-capture/istio-cni/internal/install"
+	"github.com/mesh-capture/istio-cni/internal/agent/install"
 )
 
 // health turns the installer's outcomes into /readyz, metrics and one log line for each change.

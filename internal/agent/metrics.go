@@ -5,8 +5,8 @@ import (
 	"github.com/prometheus/client_golang/prometheus/collectors"
 	"github.com/prometheus/client_golang/prometheus/promauto"
 
-	"github.com/mesh-capture/istio-cni/internal/agentapi"
-	"github.com/mesh-capture/istio-cni/internal/install"
+	"github.com/mesh-capture/istio-cni/internal/agent/install"
+	"github.com/mesh-capture/istio-cni/internal/cni/agentapi"
 )
 
 const installSuccess = "SUCCESS"

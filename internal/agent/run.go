@@ -7,11 +7,11 @@ import (
 	"sync"
 	"time"
 
-	"github.com/mesh-capture/istio-cni/internal/install"
-	"github.com/mesh-capture/istio-cni/internal/kubeclient"
+	"github.com/mesh-capture/istio-cni/internal/agent/install"
+	"github.com/mesh-capture/istio-cni/internal/agent/kubeclient"
+	"github.com/mesh-capture/istio-cni/internal/agent/podcache"
+	"github.com/mesh-capture/istio-cni/internal/agent/repair"
 	"github.com/mesh-capture/istio-cni/internal/logging"
-	"github.com/mesh-capture/istio-cni/internal/podcache"
-	"github.com/mesh-capture/istio-cni/internal/repair"
 	"github.com/mesh-capture/istio-cni/internal/version"
 )
 

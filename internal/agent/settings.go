@@ -16,14 +16,14 @@ import (
 	"k8s.io/apimachinery/pkg/fields"
 	"k8s.io/apimachinery/pkg/labels"
 
-	"github.com/mesh-capture/istio-cni/internal/entry"
+	"github.com/mesh-capture/istio-cni/internal/agent/install"
+	"github.com/mesh-capture/istio-cni/internal/agent/podcache"
+	"github.com/mesh-capture/istio-cni/internal/agent/repair"
+	"github.com/mesh-capture/istio-cni/internal/cni/netconf"
+	"github.com/mesh-capture/istio-cni/internal/dataplane"
 	"github.com/mesh-capture/istio-cni/internal/envflag"
-	"github.com/mesh-capture/istio-cni/internal/install"
 	"github.com/mesh-capture/istio-cni/internal/logging"
-	"github.com/mesh-capture/istio-cni/internal/podcache"
-	"github.com/mesh-capture/istio-cni/internal/podnet"
-	"github.com/mesh-capture/istio-cni/internal/repair"
-	"github.com/mesh-capture/istio-cni/internal/sidecar"
+	"github.com/mesh-capture/istio-cni/internal/mesh/sidecar"
 )
 
 // Environment looks up a variable, as os.LookupEnv does.
@@ -64,7 +64,7 @@ var backends = []string{"auto", "iptables", "nftables"}
 
 func (s *settings) addFlags(f *pflag.FlagSet) {
 	in, r := &s.install, &s.repair
-	in.Entry = entry.New()
+	in.Entry = netconf.New()
 	f.StringVar(&in.ConfDir, "mounted-cni-net-dir", "/host/etc/cni/net.d", "the node's CNI configuration directory, as this process sees it")
 	f.StringVar(&in.BinDir, "mounted-cni-bin-dir", "/host/opt/cni/bin", "the node's CNI binary directory, as this process sees it")
 	f.StringVar(&in.HostConfDir, "cni-net-dir", "/etc/cni/net.d", "the CNI configuration directory, as the node sees it")
@@ -72,7 +72,7 @@ func (s *settings) addFlags(f *pflag.FlagSet) {
 	f.StringVar(&in.SourceDir, "cni-bin-source-dir", "/opt/cni/bin", "the programs to install")
 	f.StringVar(&r.ProcDir, "mounted-proc-dir", "/host/proc", "the node's /proc, through which pods' namespaces are found")
 	f.StringVar(&s.serviceAccountDir, "service-account-dir", "/var/run/secrets/kubernetes.io/serviceaccount", "holds the token and ca.crt")
-	f.StringVar(&in.Entry.RunDir, "cni-agent-run-dir", entry.DefaultRunDir, "holds the socket, kubeconfig and log; the same path on the node and here")
+	f.StringVar(&in.Entry.RunDir, "cni-agent-run-dir", netconf.DefaultRunDir, "holds the socket, kubeconfig and log; the same path on the node and here")
 	f.StringVar(&in.ConfName, "cni-conf-name", "", "the file to edit, or to create when not chained (default: the one that the runtime uses)")
 	f.BoolVar(&in.Chained, "chained-cni-plugin", true, "join the primary CNI's network; false writes a standalone file for Multus")
 	f.BoolVar(&s.groupRead, "cni-conf-group-read", false, "create configuration files with mode 0640, not 0600")
@@ -85,7 +85,7 @@ func (s *settings) addFlags(f *pflag.FlagSet) {
 	f.StringVar(&in.Entry.PodNamespace, "pod-namespace", "", "the agent's own namespace (default: the service account's)")
 	f.StringVar(&in.Entry.Backend, "capture-backend", "auto", "one of "+strings.Join(backends, ", "))
 	f.BoolVar(&in.Entry.NativeNftables, "native-nftables", false, "the same as --capture-backend=nftables")
-	f.StringVar(&in.Entry.LookupTimeout, "pod-lookup-timeout", "", "how long the plugin keeps asking about a pod (default "+entry.DefaultLookupTimeout.String()+")")
+	f.StringVar(&in.Entry.LookupTimeout, "pod-lookup-timeout", "", "how long the plugin keeps asking about a pod (default "+netconf.DefaultLookupTimeout.String()+")")
 
 	f.IntVar(&s.healthPort, "health-port", 8000, "the port of /healthz and /readyz")
 	f.IntVar(&s.metricsPort, "monitoring-port", 15014, "the port of /metrics; 0 turns it off")
@@ -151,9 +151,9 @@ func (s *settings) resolve(flags *pflag.FlagSet, env Environment) error {
 	hostname, _ := os.Hostname() // an empty name is refused below
 	s.podName = cmp.Or(env.get("POD_NAME"), hostname)
 	r.Node = cmp.Or(r.Node, env.get("NODE_NAME"), env.get("KUBERNETES_NODE_NAME"), hostname)
-	r.Excluded, r.Backend, r.RunDir = in.Entry.ExcludeNamespaces, podnet.Backend(in.Entry.Backend), in.Entry.RunDir
+	r.Excluded, r.Backend, r.RunDir = in.Entry.ExcludeNamespaces, dataplane.Backend(in.Entry.Backend), in.Entry.RunDir
 	if in.Entry.NativeNftables {
-		r.Backend = podnet.Nftables
+		r.Backend = dataplane.Nftables
 	}
 	switch {
 	case s.inPlace:
@@ -178,7 +178,7 @@ func (s *settings) check() error {
 	}
 	in, r := s.install, s.repair
 	need(slices.Contains(backends, in.Entry.Backend), "capture-backend", "%q is not a backend; use one of %s", in.Entry.Backend, strings.Join(backends, ", "))
-	need(filepath.IsAbs(in.Entry.RunDir), "cni-agent-run-dir", "%q is not an absolute path; write it like %s", in.Entry.RunDir, entry.DefaultRunDir)
+	need(filepath.IsAbs(in.Entry.RunDir), "cni-agent-run-dir", "%q is not an absolute path; write it like %s", in.Entry.RunDir, netconf.DefaultRunDir)
 	need(in.ConfDir != "", "mounted-cni-net-dir", "it is empty; name the CNI configuration directory")
 	need(in.BinDir != "", "mounted-cni-bin-dir", "it is empty; name the CNI binary directory")
 	need(!strings.Contains(in.ConfName, "/") && in.ConfName != "." && in.ConfName != "..", "cni-conf-name", "%q is a path; give only the file's name", in.ConfName)

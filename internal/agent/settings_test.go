@@ -8,7 +8,7 @@ import (
 
 	"github.com/spf13/pflag"
 
-	"github.com/mesh-capture/istio-cni/internal/repair"
+	"github.com/mesh-capture/istio-cni/internal/agent/repair"
 )
 
 // parse takes flags, and variables as NAME=value.

@@ -6,7 +6,7 @@ import (
 	"path/filepath"
 	"sync"
 
-	"github.com/mesh-capture/istio-cni/internal/agentapi"
+	"github.com/mesh-capture/istio-cni/internal/cni/agentapi"
 )
 
 // socket keeps the agent reachable in the run directory.

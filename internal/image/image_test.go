@@ -9,7 +9,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/mesh-capture/istio-cni/internal/testenv"
+	"github.com/mesh-capture/istio-cni/internal/testutil/testenv"
 )
 
 func TestLayerHasItsParentsFirstAndKeepsModes(t *testing.T) {

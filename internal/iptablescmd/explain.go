@@ -11,7 +11,7 @@ import (
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
 
-	"github.com/mesh-capture/istio-cni/internal/explain"
+	"github.com/mesh-capture/istio-cni/internal/iptablescmd/explain"
 	"github.com/mesh-capture/istio-cni/pkg/capture"
 )
 

@@ -5,9 +5,9 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/mesh-capture/istio-cni/internal/explain"
-	"github.com/mesh-capture/istio-cni/internal/testenv"
-	"github.com/mesh-capture/istio-cni/internal/testnet"
+	"github.com/mesh-capture/istio-cni/internal/iptablescmd/explain"
+	"github.com/mesh-capture/istio-cni/internal/testutil/testenv"
+	"github.com/mesh-capture/istio-cni/internal/testutil/testnet"
 	"github.com/mesh-capture/istio-cni/pkg/capture"
 )
 

@@ -9,11 +9,11 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/mesh-capture/istio-cni/internal/agentapi"
-	"github.com/mesh-capture/istio-cni/internal/entry"
-	"github.com/mesh-capture/istio-cni/internal/explain"
-	"github.com/mesh-capture/istio-cni/internal/podnet"
-	"github.com/mesh-capture/istio-cni/internal/sidecar"
+	"github.com/mesh-capture/istio-cni/internal/cni/agentapi"
+	"github.com/mesh-capture/istio-cni/internal/cni/netconf"
+	"github.com/mesh-capture/istio-cni/internal/dataplane"
+	"github.com/mesh-capture/istio-cni/internal/iptablescmd/explain"
+	"github.com/mesh-capture/istio-cni/internal/mesh"
 )
 
 type inspectFlags struct {
@@ -37,7 +37,7 @@ func inspectCommand(world World) *cobra.Command {
 	flags := cmd.Flags()
 	flags.StringVar(&f.netns, "network-namespace", "", "the path of the network namespace (default: this one)")
 	flags.StringVarP(&f.file, "filename", "f", "", "the pod's manifest, to compare with; - is stdin")
-	flags.StringVar(&f.runDir, "cni-agent-run-dir", cmp.Or(runDir, entry.DefaultRunDir), "where the node agent's socket is, for NAMESPACE/POD")
+	flags.StringVar(&f.runDir, "cni-agent-run-dir", cmp.Or(runDir, netconf.DefaultRunDir), "where the node agent's socket is, for NAMESPACE/POD")
 	f.output.addFlag(flags)
 	return cmd
 }
@@ -47,7 +47,7 @@ func (f *inspectFlags) run(ctx context.Context, args []string, world World) erro
 	if err != nil {
 		return err
 	}
-	netns, err := podnet.Open(path)
+	netns, err := dataplane.Open(path)
 	if err != nil {
 		return err
 	}
@@ -68,7 +68,7 @@ func (f *inspectFlags) run(ctx context.Context, args []string, world World) erro
 }
 
 // target returns the pod, if one was given, and the path of the namespace.
-func (f *inspectFlags) target(args []string, world World) (*sidecar.Pod, string, error) {
+func (f *inspectFlags) target(args []string, world World) (*mesh.Pod, string, error) {
 	switch {
 	case len(args) == 1 && (f.file != "" || f.netns != ""):
 		return nil, "", errors.New("NAMESPACE/POD already names the pod and its namespace; leave out -f and --network-namespace")

@@ -11,9 +11,9 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/mesh-capture/istio-cni/internal/dataplane"
+	"github.com/mesh-capture/istio-cni/internal/dataplane/probe"
 	"github.com/mesh-capture/istio-cni/internal/logging"
-	"github.com/mesh-capture/istio-cni/internal/podnet"
-	"github.com/mesh-capture/istio-cni/internal/validate"
 	"github.com/mesh-capture/istio-cni/pkg/capture"
 	"github.com/mesh-capture/istio-cni/pkg/iptables"
 	"github.com/mesh-capture/istio-cni/pkg/nftables"
@@ -54,7 +54,7 @@ func programCommand(world World) *cobra.Command {
 	flags.BoolVarP(&p.dryRun, "dry-run", "n", false, "print the rules and change nothing")
 	flags.BoolVar(&p.skipRules, "skip-rule-apply", false, "write no rules")
 	flags.BoolVar(&p.validate, "run-validation", false, "prove that traffic is captured, as the proxy's user; exit 126 if not")
-	flags.Uint16Var(&p.probePort, probePortFlag, validate.DefaultPort, "the port that validation dials; left out, the next one if -o excludes it")
+	flags.Uint16Var(&p.probePort, probePortFlag, probe.DefaultPort, "the port that validation dials; left out, the next one if -o excludes it")
 	flags.DurationVar(&p.probeTimeout, "probe-timeout", 5*time.Second, "how long validation keeps trying")
 	flags.BoolVar(&p.reconcile, "reconcile", false, "replace rules that differ")
 	flags.BoolVar(&p.force, "force-apply", false, "write the rules whatever is there")
@@ -86,7 +86,7 @@ func (p *program) run(ctx context.Context) error {
 		p.log.Warn("there is nothing to do: --skip-rule-apply keeps rules from being written or removed")
 	}
 
-	netns, err := podnet.Open(strings.TrimSpace(p.netns))
+	netns, err := dataplane.Open(strings.TrimSpace(p.netns))
 	if err != nil {
 		return fmt.Errorf("--network-namespace: %w", err)
 	}
@@ -102,13 +102,13 @@ func (p *program) run(ctx context.Context) error {
 	return nil
 }
 
-func (p *program) backend() (podnet.Backend, error) {
-	forced, ok := map[string]podnet.Backend{"": podnet.Auto, "nft": podnet.IptablesNFT, "legacy": podnet.IptablesLegacy}[strings.ToLower(strings.TrimSpace(p.flavor))]
+func (p *program) backend() (dataplane.Backend, error) {
+	forced, ok := map[string]dataplane.Backend{"": dataplane.Auto, "nft": dataplane.IptablesNFT, "legacy": dataplane.IptablesLegacy}[strings.ToLower(strings.TrimSpace(p.flavor))]
 	if !ok {
 		return "", fmt.Errorf("--force-iptables-binary: %q is not a flavour of iptables; write legacy or nft", p.flavor)
 	}
 	if p.native {
-		return podnet.Nftables, nil
+		return dataplane.Nftables, nil
 	}
 	return forced, nil
 }
@@ -123,7 +123,7 @@ func (p *program) checkProbeFlags() error {
 	return nil
 }
 
-func (p *program) rules(ctx context.Context, netns *podnet.Namespace, config capture.Config, backend podnet.Backend) error {
+func (p *program) rules(ctx context.Context, netns *dataplane.Namespace, config capture.Config, backend dataplane.Backend) error {
 	ctx, cancel := context.WithTimeout(ctx, rulesTimeout)
 	defer cancel()
 	switch {
@@ -140,18 +140,18 @@ func (p *program) rules(ctx context.Context, netns *podnet.Namespace, config cap
 		return err
 	}
 
-	options := podnet.Options{Backend: backend}
+	options := dataplane.Options{Backend: backend}
 	if p.reconcile || p.force {
-		options.Existing = podnet.Replace
+		options.Existing = dataplane.Replace
 	}
 	result, err := netns.Apply(ctx, config, options)
 	var mismatch *capture.Mismatch
 	switch {
-	case errors.As(err, &mismatch), errors.Is(err, podnet.ErrOtherRoutes):
+	case errors.As(err, &mismatch), errors.Is(err, dataplane.ErrOtherRoutes):
 		return fmt.Errorf("%w; nothing was changed: add --reconcile to replace them", err)
 	case err != nil:
 		return err
-	case result.Backend == podnet.IstioNftables:
+	case result.Backend == dataplane.IstioNftables:
 		p.log.Warn("Istio's own nftables rules capture this pod, and cannot be compared with these flags; add --reconcile to replace them")
 	default:
 		p.log.Info("the capture rules are in place", "backend", result.Backend, "changed", result.Changed)
@@ -159,7 +159,7 @@ func (p *program) rules(ctx context.Context, netns *podnet.Namespace, config cap
 	return nil
 }
 
-func (p *program) print(netns *podnet.Namespace, config capture.Config) error {
+func (p *program) print(netns *dataplane.Namespace, config capture.Config) error {
 	addrs, err := netns.Addrs()
 	if err != nil {
 		return err
@@ -179,7 +179,7 @@ func rulesText(rules capture.Ruleset, native bool) []byte {
 	return iptables.Save(rules)
 }
 
-func (p *program) prove(ctx context.Context, netns *podnet.Namespace, config capture.Config) error {
+func (p *program) prove(ctx context.Context, netns *dataplane.Namespace, config capture.Config) error {
 	addrs, err := netns.Addrs()
 	if err != nil {
 		return err
@@ -187,15 +187,15 @@ func (p *program) prove(ctx context.Context, netns *podnet.Namespace, config cap
 	ctx, cancel := context.WithTimeout(ctx, p.probeTimeout)
 	defer cancel()
 	if !p.settings.flags.Changed(probePortFlag) {
-		p.probePort = validate.Port(config)
+		p.probePort = probe.Port(config)
 	}
 	p.log.Debug("validating", "port", p.probePort, "timeout", p.probeTimeout)
-	err = netns.Do(func() error { return validate.Probe(ctx, config, validate.Family(addrs), p.probePort) })
+	err = netns.Do(func() error { return probe.Probe(ctx, config, probe.Family(addrs), p.probePort) })
 	if err == nil {
 		p.log.Info("validation passed: the pod's traffic is captured")
 		return nil
 	}
-	if !errors.Is(err, validate.ErrNotCaptured) {
+	if !errors.Is(err, probe.ErrNotCaptured) {
 		return err
 	}
 	remedy := "the istio-cni plugin did not program this pod: check that the istio-cni-node pod on its node is ready " +

@@ -16,8 +16,8 @@ import (
 
 	goiptables "github.com/coreos/go-iptables/iptables"
 
-	"github.com/mesh-capture/istio-cni/internal/converge"
-	"github.com/mesh-capture/istio-cni/internal/survey"
+	"github.com/mesh-capture/istio-cni/internal/netfilter/converge"
+	"github.com/mesh-capture/istio-cni/internal/netfilter/detect"
 	"github.com/mesh-capture/istio-cni/pkg/capture"
 )
 
@@ -80,7 +80,7 @@ func (b Backend) store() converge.Store {
 
 // Read returns the tables that have capture chains, with their counters and their built-in chains.
 func (b Backend) Read(ctx context.Context) (capture.Ruleset, error) {
-	found, err := survey.In(survey.Place("iptables-" + b.Flavor))
+	found, err := detect.In(detect.Place("iptables-" + b.Flavor))
 	if err != nil || len(found) == 0 {
 		return nil, err
 	}
@@ -118,7 +118,7 @@ func (b Backend) client(family capture.Family) (*goiptables.IPTables, error) {
 	return goiptables.New(goiptables.Path(path), goiptables.Timeout(lockWaitSeconds))
 }
 
-func readTable(ctx context.Context, client *goiptables.IPTables, found survey.Table) (capture.Table, error) {
+func readTable(ctx context.Context, client *goiptables.IPTables, found detect.Table) (capture.Table, error) {
 	id, names := found.TableID, found.Chains
 	table := capture.Table{TableID: id}
 	// The nft flavour cannot list a table in which other software has native chains, but the survey can.

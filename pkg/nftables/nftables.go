@@ -13,8 +13,8 @@ import (
 	nft "github.com/google/nftables"
 	"github.com/mdlayher/netlink"
 
-	"github.com/mesh-capture/istio-cni/internal/converge"
-	"github.com/mesh-capture/istio-cni/internal/survey"
+	"github.com/mesh-capture/istio-cni/internal/netfilter/converge"
+	"github.com/mesh-capture/istio-cni/internal/netfilter/detect"
 	"github.com/mesh-capture/istio-cni/pkg/capture"
 )
 
@@ -41,7 +41,7 @@ func (b Backend) Reconcile(ctx context.Context, rules capture.Ruleset) (changed 
 	if changed, err = b.store().Apply(ctx, rules, true); err != nil {
 		return changed, err
 	}
-	istios, err := survey.In(survey.IstioNftables)
+	istios, err := detect.In(detect.IstioNftables)
 	if err != nil || len(istios) == 0 {
 		return changed, err
 	}
@@ -104,7 +104,7 @@ func tableOf(id capture.TableID) *nft.Table {
 	if id.Family == capture.IPv6 {
 		family = nft.TableFamilyIPv6
 	}
-	return &nft.Table{Family: family, Name: survey.NftablesPrefix + string(id.Name)}
+	return &nft.Table{Family: family, Name: detect.NftablesPrefix + string(id.Name)}
 }
 
 // chainOf gives a built-in chain the hook that iptables' chain of that name has.

@@ -7,7 +7,7 @@ import (
 	nft "github.com/google/nftables"
 	"github.com/google/nftables/expr"
 
-	"github.com/mesh-capture/istio-cni/internal/survey"
+	"github.com/mesh-capture/istio-cni/internal/netfilter/detect"
 	"github.com/mesh-capture/istio-cni/pkg/capture"
 )
 
@@ -16,7 +16,7 @@ const damageChain capture.ChainName = "(table)"
 
 // Read returns our tables, with their counters.
 func (Backend) Read(context.Context) (capture.Ruleset, error) {
-	found, err := survey.In(survey.Nftables)
+	found, err := detect.In(detect.Nftables)
 	if err != nil || len(found) == 0 {
 		return nil, err
 	}

@@ -8,13 +8,13 @@ import (
 	"github.com/containernetworking/cni/pkg/skel"
 	"github.com/containernetworking/cni/pkg/types"
 
-	"github.com/mesh-capture/istio-cni/internal/agentapi"
-	"github.com/mesh-capture/istio-cni/internal/entry"
+	"github.com/mesh-capture/istio-cni/internal/cni/agentapi"
+	"github.com/mesh-capture/istio-cni/internal/cni/netconf"
 )
 
 // call is one invocation by the runtime.
 type call struct {
-	entry      entry.Entry
+	entry      netconf.Entry
 	cniVersion string
 	prevResult json.RawMessage
 	// annotations are the pod's, where the runtime sends them.
@@ -31,7 +31,7 @@ func newCall(args *skel.CmdArgs) (*call, error) {
 			Annotations map[string]string `json:"io.kubernetes.cri.pod-annotations"`
 		} `json:"runtimeConfig"`
 	}
-	parsed, err := entry.Parse(args.StdinData)
+	parsed, err := netconf.Parse(args.StdinData)
 	if err == nil {
 		err = json.Unmarshal(args.StdinData, &fromRuntime)
 	}

@@ -10,10 +10,11 @@ import (
 
 	"github.com/containernetworking/cni/pkg/types"
 
-	"github.com/mesh-capture/istio-cni/internal/agentapi"
-	"github.com/mesh-capture/istio-cni/internal/entry"
-	"github.com/mesh-capture/istio-cni/internal/podlookup"
-	"github.com/mesh-capture/istio-cni/internal/sidecar"
+	"github.com/mesh-capture/istio-cni/internal/cni/agentapi"
+	"github.com/mesh-capture/istio-cni/internal/cni/netconf"
+	"github.com/mesh-capture/istio-cni/internal/cni/podlookup"
+	"github.com/mesh-capture/istio-cni/internal/mesh"
+	"github.com/mesh-capture/istio-cni/internal/mesh/sidecar"
 )
 
 const (
@@ -53,16 +54,16 @@ func (c *call) skipByArgs() string {
 		return "it is not a Kubernetes pod"
 	case slices.Contains(c.entry.ExcludeNamespaces, c.pod.Namespace):
 		return "its namespace is excluded"
-	case c.pod.Namespace == c.entry.PodNamespace && strings.HasPrefix(c.pod.Name, entry.AgentPodPrefix):
+	case c.pod.Namespace == c.entry.PodNamespace && strings.HasPrefix(c.pod.Name, netconf.AgentPodPrefix):
 		return "it is the node agent"
 	}
 	return ""
 }
 
-func (c *call) lookUp() (sidecar.Pod, agentapi.Step, error) {
+func (c *call) lookUp() (mesh.Pod, agentapi.Step, error) {
 	timeout, err := c.entry.Timeout()
 	if err != nil {
-		return sidecar.Pod{}, agentapi.StepArgs, coded{types.ErrInvalidNetworkConfig, err}
+		return mesh.Pod{}, agentapi.StepArgs, coded{types.ErrInvalidNetworkConfig, err}
 	}
 	ctx, cancel := context.WithTimeout(context.Background(), timeout)
 	defer cancel()
@@ -94,7 +95,7 @@ func (c *call) lookUp() (sidecar.Pod, agentapi.Step, error) {
 }
 
 // isCurrent guards against a cached pod that would be skipped although the runtime has seen it injected.
-func (c *call) isCurrent(pod sidecar.Pod) bool {
+func (c *call) isCurrent(pod mesh.Pod) bool {
 	_, runtimeSaw := c.annotations[sidecar.Status]
 	_, agentSaw := pod.Metadata.Annotations[sidecar.Status]
 	return pod.Is(c.pod.UID) && (agentSaw || !runtimeSaw)

@@ -14,8 +14,8 @@ import (
 	"github.com/containernetworking/cni/pkg/types"
 	"github.com/containernetworking/cni/pkg/version"
 
-	"github.com/mesh-capture/istio-cni/internal/agentapi"
-	"github.com/mesh-capture/istio-cni/internal/podnet"
+	"github.com/mesh-capture/istio-cni/internal/cni/agentapi"
+	"github.com/mesh-capture/istio-cni/internal/dataplane"
 	"github.com/mesh-capture/istio-cni/pkg/capture"
 )
 
@@ -70,19 +70,19 @@ func (c *call) capture(report *agentapi.Report) error {
 	if err != nil || !decision.Capture {
 		return err
 	}
-	backend, err := podnet.ParseBackend(c.entry.Backend)
+	backend, err := dataplane.ParseBackend(c.entry.Backend)
 	if err != nil {
 		return coded{types.ErrInvalidNetworkConfig, fmt.Errorf("backend in the istio-cni entry: %w", err)}
 	}
 	if c.entry.NativeNftables {
-		backend = podnet.Nftables
+		backend = dataplane.Nftables
 	}
-	return c.inPod(func(ctx context.Context, netns *podnet.Namespace) error {
-		options := podnet.Options{Backend: backend, KeepIPv6: true}
+	return c.inPod(func(ctx context.Context, netns *dataplane.Namespace) error {
+		options := dataplane.Options{Backend: backend, KeepIPv6: true}
 		applied, err := netns.Apply(ctx, decision.Config, options)
 		// The pod's settings have changed since an earlier ADD. It gets what it asks for now.
-		if mismatch := new(*capture.Mismatch); errors.As(err, mismatch) || errors.Is(err, podnet.ErrOtherRoutes) {
-			options.Existing = podnet.Replace
+		if mismatch := new(*capture.Mismatch); errors.As(err, mismatch) || errors.Is(err, dataplane.ErrOtherRoutes) {
+			options.Existing = dataplane.Replace
 			applied, err = netns.Apply(ctx, decision.Config, options)
 		}
 		report.Result, report.Backend = agentapi.Captured, string(applied.Backend)
@@ -101,7 +101,7 @@ func check(args *skel.CmdArgs) error {
 	defer c.agent.Close()
 	decision, _, err := c.decide()
 	if err == nil && decision.Capture {
-		err = c.inPod(func(ctx context.Context, netns *podnet.Namespace) error {
+		err = c.inPod(func(ctx context.Context, netns *dataplane.Namespace) error {
 			if _, err := netns.Check(ctx, decision.Config); err != nil {
 				return fmt.Errorf("%w; `istio-iptables inspect %v` in the istio-cni-node pod shows them, and recreating the pod restores them", err, c.pod)
 			}
@@ -114,8 +114,8 @@ func check(args *skel.CmdArgs) error {
 	return nil
 }
 
-func (c *call) inPod(fn func(context.Context, *podnet.Namespace) error) error {
-	netns, err := podnet.Open(c.netns)
+func (c *call) inPod(fn func(context.Context, *dataplane.Namespace) error) error {
+	netns, err := dataplane.Open(c.netns)
 	if err != nil {
 		return coded{types.ErrInvalidNetNS, err}
 	}

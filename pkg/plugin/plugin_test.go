@@ -19,12 +19,13 @@ import (
 	rbacv1 "k8s.io/api/rbac/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
-	"github.com/mesh-capture/istio-cni/internal/agentapi"
-	"github.com/mesh-capture/istio-cni/internal/entry"
-	"github.com/mesh-capture/istio-cni/internal/sidecar"
-	"github.com/mesh-capture/istio-cni/internal/testenv"
-	"github.com/mesh-capture/istio-cni/internal/testkube"
-	"github.com/mesh-capture/istio-cni/internal/testnet"
+	"github.com/mesh-capture/istio-cni/internal/cni/agentapi"
+	"github.com/mesh-capture/istio-cni/internal/cni/netconf"
+	"github.com/mesh-capture/istio-cni/internal/mesh"
+	"github.com/mesh-capture/istio-cni/internal/mesh/sidecar"
+	"github.com/mesh-capture/istio-cni/internal/testutil/testenv"
+	"github.com/mesh-capture/istio-cni/internal/testutil/testkube"
+	"github.com/mesh-capture/istio-cni/internal/testutil/testnet"
 	"github.com/mesh-capture/istio-cni/pkg/capture"
 )
 
@@ -64,12 +65,12 @@ func newRuntime(t *testing.T, annotations map[string]string) *runtime {
 		t.Fatal(err)
 	}
 	r.pod = agentapi.PodRef{Namespace: pod.Namespace, Name: pod.Name, UID: string(pod.UID)}
-	r.config = object{"cniVersion": "1.1.0", "name": "k8s", "type": entry.Type, "cni_agent_run_dir": r.runDir,
+	r.config = object{"cniVersion": "1.1.0", "name": "k8s", "type": netconf.Type, "cni_agent_run_dir": r.runDir,
 		"exclude_namespaces": []string{"kube-system"}, "pod_namespace": "istio-system"}
 	return r
 }
 
-func (r *runtime) kubeconfig() string { return filepath.Join(r.runDir, entry.KubeconfigFile) }
+func (r *runtime) kubeconfig() string { return filepath.Join(r.runDir, netconf.KubeconfigFile) }
 
 func (r *runtime) useToken(token string) {
 	data, err := os.ReadFile(r.server.KubeconfigFor(r.t, token))
@@ -118,7 +119,7 @@ func (r *runtime) wantRefused(verb string, code uint, words ...string) {
 
 func (r *runtime) sendAnnotations(annotations map[string]string) {
 	annotations["kubernetes.io/config.source"] = "api"
-	r.config["runtimeConfig"] = object{entry.PodAnnotationsCapability: annotations}
+	r.config["runtimeConfig"] = object{netconf.PodAnnotationsCapability: annotations}
 }
 
 func TestAPodsLife(t *testing.T) {
@@ -171,7 +172,7 @@ func TestTheEntryOfIstio122(t *testing.T) {
 		t.Fatal(err)
 	}
 	kubernetes := object{"kubeconfig": elsewhere, "exclude_namespaces": []string{"shop"}}
-	r.config = object{"cniVersion": "0.3.1", "name": "k8s", "type": entry.Type, "log_uds_address": r.runDir + "/log.sock", "kubernetes": kubernetes}
+	r.config = object{"cniVersion": "0.3.1", "name": "k8s", "type": netconf.Type, "log_uds_address": r.runDir + "/log.sock", "kubernetes": kubernetes}
 	r.wantOK("ADD")
 	r.WantCaptured(false)
 	kubernetes["exclude_namespaces"] = nil
@@ -187,7 +188,7 @@ func TestWithoutTheAPIServerOnlyMeshPodsWait(t *testing.T) {
 		"it hangs":           {func(r *runtime) { r.t.Cleanup(r.server.Pause(r.t)) }, "timed out"},
 		"it answers 401":     {func(r *runtime) { r.useToken("expired") }, "401"},
 		"it answers 403":     {func(r *runtime) { r.useToken(r.server.Token(r.t, "shop", "nobody")) }, "403"},
-		"no kubeconfig":      {func(r *runtime) { _ = os.Remove(r.kubeconfig()) }, entry.KubeconfigFile + ": no such file"},
+		"no kubeconfig":      {func(r *runtime) { _ = os.Remove(r.kubeconfig()) }, netconf.KubeconfigFile + ": no such file"},
 		"the pod is gone":    {func(r *runtime) { r.pod.Name = "gone" }, "404"},
 		"the name is reused": {func(r *runtime) { r.pod.UID = "predecessor" }, "not predecessor"},
 	} {
@@ -234,12 +235,12 @@ func TestRefusalsChangeNothing(t *testing.T) {
 
 // cachedPod is an agent whose cache holds one pod.
 type cachedPod struct {
-	pod     sidecar.Pod
+	pod     mesh.Pod
 	reports chan agentapi.Report
 }
 
-func (a cachedPod) Pod(context.Context, agentapi.PodRef) (sidecar.Pod, error) { return a.pod, nil }
-func (a cachedPod) Report(r agentapi.Report)                                  { a.reports <- r }
+func (a cachedPod) Pod(context.Context, agentapi.PodRef) (mesh.Pod, error) { return a.pod, nil }
+func (a cachedPod) Report(r agentapi.Report)                               { a.reports <- r }
 func (a cachedPod) Locate(context.Context, agentapi.PodRef) (agentapi.Located, error) {
 	return agentapi.Located{}, errors.ErrUnsupported
 }
@@ -249,7 +250,7 @@ func (r *runtime) startAgent(uid string) <-chan agentapi.Report {
 	if err != nil {
 		r.t.Fatal(err)
 	}
-	agent := cachedPod{sidecar.Pod{Metadata: sidecar.Metadata{UID: cmp.Or(uid, r.pod.UID)}}.Injected(), make(chan agentapi.Report, 1)}
+	agent := cachedPod{sidecar.Injected(mesh.Pod{Metadata: mesh.Metadata{UID: cmp.Or(uid, r.pod.UID)}}), make(chan agentapi.Report, 1)}
 	go agentapi.Serve(r.t.Context(), listener, agent)
 	return agent.reports
 }
@@ -280,7 +281,7 @@ func TestTheNodesOwnNamespaceIsRefused(t *testing.T) {
 func TestAStuckAgentFailsNothingAndTheLogIsCapped(t *testing.T) {
 	r := newRuntime(t, nil)
 	listener, err := agentapi.Listen(r.runDir)
-	log := filepath.Join(r.runDir, entry.LogFile)
+	log := filepath.Join(r.runDir, netconf.LogFile)
 	if err := errors.Join(err, os.WriteFile(log, make([]byte, maxLogBytes-1), 0o600)); err != nil {
 		t.Fatal(err)
 	}

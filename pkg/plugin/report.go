@@ -8,8 +8,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/mesh-capture/istio-cni/internal/agentapi"
-	"github.com/mesh-capture/istio-cni/internal/entry"
+	"github.com/mesh-capture/istio-cni/internal/cni/agentapi"
+	"github.com/mesh-capture/istio-cni/internal/cni/netconf"
 )
 
 // maxLogBytes caps the log file and its one backup, which live in memory on most nodes.
@@ -39,7 +39,7 @@ func (c *call) send(report agentapi.Report) {
 		agentapi.Report
 	}{level, time.Now().UTC(), "ADD", report})
 	if err == nil {
-		_ = appendCapped(filepath.Join(c.entry.RunDir, entry.LogFile), append(line, '\n')) // there is nowhere left to report it
+		_ = appendCapped(filepath.Join(c.entry.RunDir, netconf.LogFile), append(line, '\n')) // there is nowhere left to report it
 	}
 }
 

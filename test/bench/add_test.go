@@ -12,9 +12,9 @@ import (
 	"testing"
 	"time"
 
-	"github.com/mesh-capture/istio-cni/internal/sidecar"
-	"github.com/mesh-capture/istio-cni/internal/testenv"
-	"github.com/mesh-capture/istio-cni/internal/testnet"
+	"github.com/mesh-capture/istio-cni/internal/mesh/sidecar"
+	"github.com/mesh-capture/istio-cni/internal/testutil/testenv"
+	"github.com/mesh-capture/istio-cni/internal/testutil/testnet"
 )
 
 // BenchmarkAdd gives each kind of whole-process ADD as a multiple of the baseline, from interleaved runs.

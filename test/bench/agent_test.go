@@ -23,10 +23,10 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/client-go/rest"
 
-	"github.com/mesh-capture/istio-cni/internal/sidecar"
-	"github.com/mesh-capture/istio-cni/internal/testagent"
-	"github.com/mesh-capture/istio-cni/internal/testenv"
-	"github.com/mesh-capture/istio-cni/internal/testkube"
+	"github.com/mesh-capture/istio-cni/internal/mesh/sidecar"
+	"github.com/mesh-capture/istio-cni/internal/testutil/testagent"
+	"github.com/mesh-capture/istio-cni/internal/testutil/testenv"
+	"github.com/mesh-capture/istio-cni/internal/testutil/testkube"
 )
 
 const (

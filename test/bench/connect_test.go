@@ -9,15 +9,15 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/mesh-capture/istio-cni/internal/podnet"
-	"github.com/mesh-capture/istio-cni/internal/testnet"
+	"github.com/mesh-capture/istio-cni/internal/dataplane"
+	"github.com/mesh-capture/istio-cni/internal/testutil/testnet"
 	"github.com/mesh-capture/istio-cni/pkg/capture"
 )
 
 // BenchmarkConnect compares a captured connect() in a pod with 4,000 excluded ranges to one in a pod with none.
 func BenchmarkConnect(b *testing.B) {
 	const rounds, callsPerRound = 40, 100
-	for _, backend := range []podnet.Backend{podnet.Nftables, podnet.IptablesNFT} {
+	for _, backend := range []dataplane.Backend{dataplane.Nftables, dataplane.IptablesNFT} {
 		pods := []connectPod{newConnectPod(b, backend, 0), newConnectPod(b, backend, 4000)}
 		var times [2][]time.Duration
 		for range rounds {
@@ -47,7 +47,7 @@ type connectPod struct {
 	listener int
 }
 
-func newConnectPod(b *testing.B, backend podnet.Backend, excluded int) connectPod {
+func newConnectPod(b *testing.B, backend dataplane.Backend, excluded int) connectPod {
 	must := func(err error) {
 		if err != nil {
 			b.Fatal(err)
@@ -56,11 +56,11 @@ func newConnectPod(b *testing.B, backend podnet.Backend, excluded int) connectPo
 	network, err := testnet.NewNetwork(testnet.Empty(b), capture.IPv4)
 	must(err)
 	b.Cleanup(network.Close)
-	netns, err := podnet.Open(network.Pod.Path)
+	netns, err := dataplane.Open(network.Pod.Path)
 	must(err)
 	defer netns.Close()
 	config := testnet.Mesh(b, testnet.Settings{capture.ExcludeOutboundRanges: ranges(excluded)})
-	_, err = netns.Apply(b.Context(), config, podnet.Options{Backend: backend})
+	_, err = netns.Apply(b.Context(), config, dataplane.Options{Backend: backend})
 	must(err)
 	pod := connectPod{Namespace: network.Pod}
 	must(pod.Do(func() (err error) {

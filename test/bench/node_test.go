@@ -21,11 +21,11 @@ import (
 	"github.com/vishvananda/netlink"
 	corev1 "k8s.io/api/core/v1"
 
-	"github.com/mesh-capture/istio-cni/internal/entry"
-	"github.com/mesh-capture/istio-cni/internal/testagent"
-	"github.com/mesh-capture/istio-cni/internal/testenv"
-	"github.com/mesh-capture/istio-cni/internal/testkube"
-	"github.com/mesh-capture/istio-cni/internal/testnet"
+	"github.com/mesh-capture/istio-cni/internal/cni/netconf"
+	"github.com/mesh-capture/istio-cni/internal/testutil/testagent"
+	"github.com/mesh-capture/istio-cni/internal/testutil/testenv"
+	"github.com/mesh-capture/istio-cni/internal/testutil/testkube"
+	"github.com/mesh-capture/istio-cni/internal/testutil/testnet"
 )
 
 // node is a real API server and a real agent, and a run directory with only the agent's kubeconfig.
@@ -44,10 +44,10 @@ func newNode(b *testing.B) *node {
 	n := &node{Node: testagent.NewNode(b, testkube.Start(b)), b: b, agentless: b.TempDir(),
 		restore: testenv.Program(b, "iptables-nft-restore")}
 	// Nodes run the agent's copy, and a file that the linker has just written is slower to start.
-	n.plugin = n.Path("bin/" + entry.Type)
-	n.Must(errors.Join(os.Remove(n.Path("image/"+entry.Type)), os.Symlink(testenv.Build(b, "istio-cni"), n.Path("image/"+entry.Type))))
+	n.plugin = n.Path("bin/" + netconf.Type)
+	n.Must(errors.Join(os.Remove(n.Path("image/"+netconf.Type)), os.Symlink(testenv.Build(b, "istio-cni"), n.Path("image/"+netconf.Type))))
 	n.agent = n.Start("REPAIR_ENABLED=false").WaitReady()
-	n.Must(os.WriteFile(n.agentless+"/"+entry.KubeconfigFile, []byte(n.Read("run/"+entry.KubeconfigFile)), 0o600))
+	n.Must(os.WriteFile(n.agentless+"/"+netconf.KubeconfigFile, []byte(n.Read("run/"+netconf.KubeconfigFile)), 0o600))
 	return n
 }
 
@@ -76,8 +76,8 @@ func (n *node) add(pod *corev1.Pod, ns *testnet.Namespace, runDir string, native
 	annotations := map[string]string{"kubernetes.io/config.source": "api"}
 	maps.Copy(annotations, pod.Annotations)
 	config, err := json.Marshal(map[string]any{
-		"cniVersion": "1.0.0", "name": "k8s", "type": entry.Type, "cni_agent_run_dir": runDir, "native_nftables": native,
-		"runtimeConfig": map[string]any{entry.PodAnnotationsCapability: annotations},
+		"cniVersion": "1.0.0", "name": "k8s", "type": netconf.Type, "cni_agent_run_dir": runDir, "native_nftables": native,
+		"runtimeConfig": map[string]any{netconf.PodAnnotationsCapability: annotations},
 		"prevResult":    json.RawMessage(`{"cniVersion":"1.0.0","interfaces":[{"name":"eth0"}],"ips":[{"address":"192.0.2.2/24","interface":0}]}`),
 	})
 	n.Must(err)

@@ -13,11 +13,12 @@ import (
 
 	"github.com/containernetworking/cni/libcni"
 
-	"github.com/mesh-capture/istio-cni/internal/agentapi"
-	"github.com/mesh-capture/istio-cni/internal/entry"
-	"github.com/mesh-capture/istio-cni/internal/explain"
-	"github.com/mesh-capture/istio-cni/internal/sidecar"
-	"github.com/mesh-capture/istio-cni/internal/testnet"
+	"github.com/mesh-capture/istio-cni/internal/cni/agentapi"
+	"github.com/mesh-capture/istio-cni/internal/cni/netconf"
+	"github.com/mesh-capture/istio-cni/internal/iptablescmd/explain"
+	"github.com/mesh-capture/istio-cni/internal/mesh"
+	"github.com/mesh-capture/istio-cni/internal/mesh/sidecar"
+	"github.com/mesh-capture/istio-cni/internal/testutil/testnet"
 	"github.com/mesh-capture/istio-cni/pkg/capture"
 )
 
@@ -33,7 +34,7 @@ func run(ctx context.Context, manifest string, plugins []string, out io.Writer) 
 	meta.Namespace, meta.Name = cmp.Or(meta.Namespace, "default"), cmp.Or(meta.Name, "demo")
 	if _, injected := meta.Annotations[sidecar.Status]; !injected {
 		fmt.Fprintf(out, "%s has no sidecar yet, so it is given one as istiod would.\n", subject.Name)
-		subject.Pod = subject.Pod.Injected()
+		subject.Pod = sidecar.Injected(subject.Pod)
 	}
 
 	node, nodeErr := testnet.NewNamespace()
@@ -63,7 +64,7 @@ func run(ctx context.Context, manifest string, plugins []string, out io.Writer) 
 }
 
 // addNetwork does what a container runtime does for a new pod.
-func addNetwork(ctx context.Context, node, pod *testnet.Namespace, spec sidecar.Pod, plugins []string) (agentapi.Report, error) {
+func addNetwork(ctx context.Context, node, pod *testnet.Namespace, spec mesh.Pod, plugins []string) (agentapi.Report, error) {
 	state, err := os.MkdirTemp("", "istio-cni-demo")
 	if err != nil {
 		return agentapi.Report{}, err
@@ -77,7 +78,7 @@ func addNetwork(ctx context.Context, node, pod *testnet.Namespace, spec sidecar.
 	agent := onePodAgent{spec, make(chan agentapi.Report, 1)}
 	go agentapi.Serve(ctx, listener, agent)
 
-	ours := entry.New()
+	ours := netconf.New()
 	ours.RunDir, ours.ExcludeNamespaces = state, []string{"kube-system"}
 	oursJSON, entryErr := json.Marshal(ours)
 	stateJSON, stateErr := json.Marshal(state)
@@ -107,12 +108,12 @@ func addNetwork(ctx context.Context, node, pod *testnet.Namespace, spec sidecar.
 
 // onePodAgent answers the plugin in place of the node agent, since there is no cluster.
 type onePodAgent struct {
-	pod     sidecar.Pod
+	pod     mesh.Pod
 	reports chan agentapi.Report
 }
 
-func (a onePodAgent) Pod(context.Context, agentapi.PodRef) (sidecar.Pod, error) { return a.pod, nil }
-func (a onePodAgent) Report(r agentapi.Report)                                  { a.reports <- r }
+func (a onePodAgent) Pod(context.Context, agentapi.PodRef) (mesh.Pod, error) { return a.pod, nil }
+func (a onePodAgent) Report(r agentapi.Report)                               { a.reports <- r }
 func (a onePodAgent) Locate(context.Context, agentapi.PodRef) (agentapi.Located, error) {
 	return agentapi.Located{}, errors.ErrUnsupported
 }

@@ -6,7 +6,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/mesh-capture/istio-cni/internal/testenv"
+	"github.com/mesh-capture/istio-cni/internal/testutil/testenv"
 )
 
 func TestTheDemosPodGoesWhereItsAnnotationsSay(t *testing.T) {

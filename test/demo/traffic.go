@@ -9,9 +9,10 @@ import (
 	"slices"
 	"text/tabwriter"
 
-	"github.com/mesh-capture/istio-cni/internal/agentapi"
-	"github.com/mesh-capture/istio-cni/internal/sidecar"
-	"github.com/mesh-capture/istio-cni/internal/testnet"
+	"github.com/mesh-capture/istio-cni/internal/cni/agentapi"
+	"github.com/mesh-capture/istio-cni/internal/mesh"
+	"github.com/mesh-capture/istio-cni/internal/mesh/sidecar"
+	"github.com/mesh-capture/istio-cni/internal/testutil/testnet"
 	"github.com/mesh-capture/istio-cni/pkg/capture"
 )
 
@@ -54,7 +55,7 @@ func flows(node, pod *testnet.Namespace, c capture.Config) []flow {
 }
 
 // showTraffic makes each connection, and prints where it really went beside the tracer's reason for that.
-func showTraffic(out io.Writer, node, pod *testnet.Namespace, spec sidecar.Pod, report agentapi.Report) error {
+func showTraffic(out io.Writer, node, pod *testnet.Namespace, spec mesh.Pod, report agentapi.Report) error {
 	config, _ := sidecar.Settings(spec) // the plugin has refused any that matter
 	all := flows(node, pod, config)
 	var ports []uint16
@@ -86,7 +87,7 @@ func showTraffic(out io.Writer, node, pod *testnet.Namespace, spec sidecar.Pod, 
 		if report.Result == agentapi.Captured {
 			cause = rules.Trace(packet).Cause
 		}
-		fmt.Fprintf(table, "%s\t%s\t%s\t%s\t%s\n", f.sender, to, route(answer), cmp.Or(spec.Source(cause.Setting), "-"), cause.Why)
+		fmt.Fprintf(table, "%s\t%s\t%s\t%s\t%s\n", f.sender, to, route(answer), cmp.Or(sidecar.Source(spec, cause.Setting), "-"), cause.Why)
 	}
 	return table.Flush()
 }

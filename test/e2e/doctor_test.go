@@ -11,8 +11,8 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/mesh-capture/istio-cni/internal/doctor"
-	"github.com/mesh-capture/istio-cni/internal/testnode"
+	"github.com/mesh-capture/istio-cni/internal/agent/doctor"
+	"github.com/mesh-capture/istio-cni/internal/testutil/testnode"
 )
 
 // doctorFinds waits until exactly these checks fail, the first of them with this text.

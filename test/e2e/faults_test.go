@@ -17,8 +17,8 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 
-	"github.com/mesh-capture/istio-cni/internal/entry"
-	"github.com/mesh-capture/istio-cni/internal/testnode"
+	"github.com/mesh-capture/istio-cni/internal/cni/netconf"
+	"github.com/mesh-capture/istio-cni/internal/testutil/testnode"
 )
 
 // watchEntry returns a check that the entry has been in the primary's file ever since.
@@ -125,7 +125,7 @@ func TestNodeRecoversFromAReboot(t *testing.T) {
 		t.Error("the mesh pod came back before its capture")
 	}
 	n.ExpectCaptured(t, mesh)
-	if _, err := os.Stat(filepath.Join(n.RunDir, entry.KubeconfigFile)); err != nil {
+	if _, err := os.Stat(filepath.Join(n.RunDir, netconf.KubeconfigFile)); err != nil {
 		t.Error(err)
 	}
 }
@@ -139,7 +139,7 @@ func TestOnlyMeshPodsWaitForADeadAgentAndCredential(t *testing.T) {
 	old := n.Agent(t)
 	n.InstallChart(t, testnode.Chart, "tag=missing", "pullPolicy=Never")
 	testnode.Eventually(t, "the plugin's credential to be refused", func() error {
-		result := n.Try("kubectl", "--kubeconfig", filepath.Join(entry.DefaultRunDir, entry.KubeconfigFile),
+		result := n.Try("kubectl", "--kubeconfig", filepath.Join(netconf.DefaultRunDir, netconf.KubeconfigFile),
 			"--server", "https://"+testnode.IP4+":6443", "get", "--raw", "/api/v1/namespaces/"+old.Namespace+"/pods")
 		if !strings.Contains(result.Stderr, "logged in") {
 			return fmt.Errorf("exit %d: %s", result.Code, result.Stderr)
@@ -209,7 +209,7 @@ func TestCaptureOutlastsTokenRotationAndAnAPIOutage(t *testing.T) {
 		// The kubelet may put its own token back, so each try rotates again.
 		token := n.RotateToken(t, agent)
 		time.Sleep(time.Second)
-		kubeconfig, err := os.ReadFile(filepath.Join(n.RunDir, entry.KubeconfigFile))
+		kubeconfig, err := os.ReadFile(filepath.Join(n.RunDir, netconf.KubeconfigFile))
 		if err == nil && !strings.Contains(string(kubeconfig), token) {
 			return errors.New("its kubeconfig has another")
 		}

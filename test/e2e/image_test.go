@@ -8,7 +8,7 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 
-	"github.com/mesh-capture/istio-cni/internal/testnode"
+	"github.com/mesh-capture/istio-cni/internal/testutil/testnode"
 )
 
 func TestImageServesAsIstioInitOnEveryBackend(t *testing.T) {

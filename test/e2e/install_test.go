@@ -15,7 +15,7 @@ import (
 	"github.com/google/go-cmp/cmp"
 	corev1 "k8s.io/api/core/v1"
 
-	"github.com/mesh-capture/istio-cni/internal/testnode"
+	"github.com/mesh-capture/istio-cni/internal/testutil/testnode"
 )
 
 // startAll starts pods side by side, and returns them by name once they are ready.

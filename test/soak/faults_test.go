@@ -7,7 +7,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/mesh-capture/istio-cni/internal/testnode"
+	"github.com/mesh-capture/istio-cni/internal/testutil/testnode"
 )
 
 // faults strikes the node for as long as pods come and go.

@@ -21,8 +21,8 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 
-	"github.com/mesh-capture/istio-cni/internal/entry"
-	"github.com/mesh-capture/istio-cni/internal/testnode"
+	"github.com/mesh-capture/istio-cni/internal/cni/netconf"
+	"github.com/mesh-capture/istio-cni/internal/testutil/testnode"
 )
 
 var (
@@ -192,7 +192,7 @@ func (s *soak) addedByPlugin(t *testing.T, pod *corev1.Pod) bool {
 		if err != nil {
 			t.Fatal(err)
 		}
-		return slices.Contains(plugins, entry.Type)
+		return slices.Contains(plugins, netconf.Type)
 	}
 	t.Fatalf("the runtime keeps no result for %s", pod.Name)
 	return false
@@ -204,7 +204,7 @@ func (s *soak) checkConfig() error {
 		return err
 	}
 	plugins, err := testnode.Plugins(config)
-	if err == nil && !slices.Equal(plugins, []string{"ptp"}) && !slices.Equal(plugins, []string{"ptp", entry.Type}) {
+	if err == nil && !slices.Equal(plugins, []string{"ptp"}) && !slices.Equal(plugins, []string{"ptp", netconf.Type}) {
 		return fmt.Errorf("the plugins are %v", plugins)
 	}
 	return err

@@ -14,7 +14,7 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
-	"github.com/mesh-capture/istio-cni/internal/testkube"
+	"github.com/mesh-capture/istio-cni/internal/testutil/testkube"
 	"github.com/mesh-capture/istio-cni/internal/version"
 )
 

@@ -7,7 +7,7 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 
-	"github.com/mesh-capture/istio-cni/internal/testkube"
+	"github.com/mesh-capture/istio-cni/internal/testutil/testkube"
 )
 
 func TestPruningTakesEveryKindAndSparesWhatIsExempt(t *testing.T) {

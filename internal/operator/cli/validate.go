@@ -8,9 +8,9 @@ import (
 	"github.com/spf13/cobra"
 	"go.yaml.in/yaml/v3"
 
+	"github.com/mesh-capture/istio-cni/internal/mesh/workload"
 	"github.com/mesh-capture/istio-cni/internal/operator/api"
 	"github.com/mesh-capture/istio-cni/internal/operator/config"
-	"github.com/mesh-capture/istio-cni/internal/workload"
 	"github.com/mesh-capture/istio-cni/internal/yamldoc"
 )
 

@@ -9,8 +9,8 @@ import (
 	"go.yaml.in/yaml/v3"
 	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
 
+	"github.com/mesh-capture/istio-cni/internal/mesh/workload"
 	"github.com/mesh-capture/istio-cni/internal/operator/api"
-	"github.com/mesh-capture/istio-cni/internal/workload"
 	"github.com/mesh-capture/istio-cni/internal/yamldoc"
 )
 

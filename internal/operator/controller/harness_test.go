@@ -18,8 +18,8 @@ import (
 	"github.com/mesh-capture/istio-cni/internal/operator/cluster"
 	"github.com/mesh-capture/istio-cni/internal/operator/manifest"
 	"github.com/mesh-capture/istio-cni/internal/operator/render"
-	"github.com/mesh-capture/istio-cni/internal/testenv"
-	"github.com/mesh-capture/istio-cni/internal/testkube"
+	"github.com/mesh-capture/istio-cni/internal/testutil/testenv"
+	"github.com/mesh-capture/istio-cni/internal/testutil/testkube"
 )
 
 func TestMain(m *testing.M) { os.Exit(testkube.Main(m)) }

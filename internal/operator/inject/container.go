@@ -9,8 +9,9 @@ import (
 	"strconv"
 	"strings"
 
+	"github.com/mesh-capture/istio-cni/internal/mesh"
+	"github.com/mesh-capture/istio-cni/internal/mesh/sidecar"
 	"github.com/mesh-capture/istio-cni/internal/operator/config"
-	"github.com/mesh-capture/istio-cni/internal/sidecar"
 	"github.com/mesh-capture/istio-cni/internal/yamldoc"
 	"github.com/mesh-capture/istio-cni/pkg/capture"
 )
@@ -22,13 +23,13 @@ const (
 
 // container has its fields in the order in which people read them.
 type container struct {
-	Name            string           `yaml:"name"`
-	Image           string           `yaml:"image"`
-	ImagePullPolicy string           `yaml:"imagePullPolicy,omitempty"`
-	Args            []string         `yaml:"args"`
-	Env             []sidecar.EnvVar `yaml:"env,omitempty"`
-	Resources       any              `yaml:"resources,omitempty"`
-	SecurityContext securityContext  `yaml:"securityContext"`
+	Name            string          `yaml:"name"`
+	Image           string          `yaml:"image"`
+	ImagePullPolicy string          `yaml:"imagePullPolicy,omitempty"`
+	Args            []string        `yaml:"args"`
+	Env             []mesh.EnvVar   `yaml:"env,omitempty"`
+	Resources       any             `yaml:"resources,omitempty"`
+	SecurityContext securityContext `yaml:"securityContext"`
 }
 
 type securityContext struct {
@@ -55,7 +56,7 @@ func (in *Injector) container(p *pod, settings map[string]string, rules capture.
 		Args:            in.args(settings, rules, useCNI),
 	}
 	for _, name := range slices.Sorted(maps.Keys(variables)) {
-		c.Env = append(c.Env, sidecar.EnvVar{Name: name, Value: variables[name]})
+		c.Env = append(c.Env, mesh.EnvVar{Name: name, Value: variables[name]})
 	}
 	if own := yamldoc.Get(p.container(sidecar.ProxyContainer), "resources"); yamldoc.IsMap(own) && len(own.Content) > 0 {
 		c.Resources = own

@@ -13,8 +13,9 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	"sigs.k8s.io/yaml"
 
+	"github.com/mesh-capture/istio-cni/internal/mesh"
+	"github.com/mesh-capture/istio-cni/internal/mesh/sidecar"
 	"github.com/mesh-capture/istio-cni/internal/operator/config"
-	"github.com/mesh-capture/istio-cni/internal/sidecar"
 	"github.com/mesh-capture/istio-cni/internal/version"
 	"github.com/mesh-capture/istio-cni/internal/yamldoc"
 	"github.com/mesh-capture/istio-cni/pkg/capture"
@@ -144,7 +145,7 @@ func TestWhichContainerAndWhere(t *testing.T) {
 
 func decide(t *testing.T, text string) sidecar.Decision {
 	t.Helper()
-	var pod sidecar.Pod
+	var pod mesh.Pod
 	if err := yaml.Unmarshal([]byte(text), &pod); err != nil {
 		t.Fatal(err)
 	}

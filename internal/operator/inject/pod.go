@@ -8,8 +8,9 @@ import (
 
 	"go.yaml.in/yaml/v3"
 
-	"github.com/mesh-capture/istio-cni/internal/sidecar"
-	"github.com/mesh-capture/istio-cni/internal/workload"
+	"github.com/mesh-capture/istio-cni/internal/mesh"
+	"github.com/mesh-capture/istio-cni/internal/mesh/sidecar"
+	"github.com/mesh-capture/istio-cni/internal/mesh/workload"
 	"github.com/mesh-capture/istio-cni/internal/yamldoc"
 )
 
@@ -20,7 +21,7 @@ type pod struct {
 	report *Report
 
 	// decoded and annotations are as of the last decode; edits do not show in them.
-	decoded     sidecar.Pod
+	decoded     mesh.Pod
 	annotations map[string]string
 	edits       edits
 }
@@ -67,7 +68,7 @@ func (p *pod) exemption() string {
 	if value, set := p.annotations[sidecar.Inject]; set {
 		injected.Metadata.Annotations[sidecar.Inject] = value
 	}
-	injected.Spec.InitContainers = slices.DeleteFunc(slices.Clone(injected.Spec.InitContainers), func(c sidecar.Container) bool {
+	injected.Spec.InitContainers = slices.DeleteFunc(slices.Clone(injected.Spec.InitContainers), func(c mesh.Container) bool {
 		return c.Name == sidecar.InitContainer
 	})
 	if decision, err := sidecar.Decide(injected); err == nil && !decision.Capture {
@@ -217,7 +218,7 @@ func (p *pod) writeStatus(old status, added, revision string) error {
 	if added != "" {
 		initContainers = append(initContainers, added)
 	}
-	if slices.ContainsFunc(p.decoded.Spec.Containers, func(c sidecar.Container) bool { return c.Name == sidecar.ProxyContainer }) {
+	if slices.ContainsFunc(p.decoded.Spec.Containers, func(c mesh.Container) bool { return c.Name == sidecar.ProxyContainer }) {
 		containers = append(containers, sidecar.ProxyContainer)
 	} else {
 		initContainers = append(initContainers, sidecar.ProxyContainer)

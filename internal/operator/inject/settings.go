@@ -9,10 +9,10 @@ import (
 
 	"k8s.io/apimachinery/pkg/util/json"
 
+	"github.com/mesh-capture/istio-cni/internal/mesh/sidecar"
 	"github.com/mesh-capture/istio-cni/internal/operator/config"
 	"github.com/mesh-capture/istio-cni/internal/operator/render"
 	"github.com/mesh-capture/istio-cni/internal/operator/treepath"
-	"github.com/mesh-capture/istio-cni/internal/sidecar"
 )
 
 // helmValues is the part of istiod's values that decides what it injects.

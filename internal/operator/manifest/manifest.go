@@ -15,8 +15,8 @@ import (
 	k8syaml "k8s.io/apimachinery/pkg/util/yaml"
 	"sigs.k8s.io/yaml"
 
+	"github.com/mesh-capture/istio-cni/internal/mesh/workload"
 	"github.com/mesh-capture/istio-cni/internal/operator/schema"
-	"github.com/mesh-capture/istio-cni/internal/workload"
 	"github.com/mesh-capture/istio-cni/internal/yamldoc"
 )
 

@@ -17,7 +17,7 @@ import (
 	"github.com/mesh-capture/istio-cni/internal/operator/config"
 	"github.com/mesh-capture/istio-cni/internal/operator/manifest"
 	"github.com/mesh-capture/istio-cni/internal/operator/treepath"
-	"github.com/mesh-capture/istio-cni/internal/testenv"
+	"github.com/mesh-capture/istio-cni/internal/testutil/testenv"
 )
 
 const (

@@ -1,0 +1,106 @@
+package install
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"github.com/mesh-capture/istio-cni/internal/cni/conflist"
+)
+
+const maxLinks = 16
+
+// ConfFile is a file of the configuration directory.
+type ConfFile struct {
+	conflist.File
+	// Path is where its bytes are, past any symbolic links.
+	Path string
+}
+
+// ReadConfDir returns the files that a runtime considers, in its order: it uses the first.
+func (c Config) ReadConfDir() ([]ConfFile, error) {
+	listing, err := os.ReadDir(c.ConfDir)
+	if err != nil {
+		return nil, fmt.Errorf("read the CNI configuration directory: %w; mount the node's there", err)
+	}
+	var files []ConfFile
+	for _, item := range listing {
+		if item.IsDir() || !conflist.IsConfig(item.Name()) && item.Name() != c.ConfName {
+			continue
+		}
+		path, data, err := c.readThroughLinks(filepath.Join(c.ConfDir, item.Name()))
+		switch {
+		case err == nil:
+			files = append(files, ConfFile{conflist.Parse(item.Name(), data), path})
+		case !errors.Is(err, fs.ErrNotExist):
+			files = append(files, ConfFile{conflist.File{Name: item.Name(), Err: err}, path})
+		}
+	}
+	return files, nil
+}
+
+// readThroughLinks follows links itself, because an absolute one is written in the node's terms.
+func (c Config) readThroughLinks(path string) (string, []byte, error) {
+	link := ""
+	for range maxLinks {
+		info, err := os.Lstat(path)
+		switch {
+		case err != nil && link != "":
+			return path, nil, fmt.Errorf("it is a link to %s, which is missing, or outside %s and so out of this container's reach", link, c.HostConfDir)
+		case err != nil:
+			return path, nil, err
+		case info.Mode().IsRegular():
+			data, err := os.ReadFile(path)
+			return path, data, err
+		case info.Mode()&fs.ModeSymlink == 0:
+			return path, nil, errors.New("it is not a regular file")
+		}
+		if link, err = os.Readlink(path); err != nil {
+			return path, nil, err
+		}
+		if inside, ok := strings.CutPrefix(link, filepath.Clean(c.HostConfDir)+"/"); ok {
+			path = filepath.Join(c.ConfDir, inside)
+		} else if filepath.IsAbs(link) {
+			path = link
+		} else if dir, err := filepath.EvalSymlinks(filepath.Dir(path)); err == nil {
+			path = filepath.Join(dir, link)
+		}
+	}
+	return path, nil, errors.New("it is a loop of links")
+}
+
+// hostPath names a file of the configuration directory as the node's administrator knows it.
+func (c Config) hostPath(name string) string { return filepath.Join(c.HostConfDir, name) }
+
+// StandaloneName is the file that holds the entry when it is not chained.
+func (c Config) StandaloneName() string { return cmp.Or(c.ConfName, DefaultStandaloneName) }
+
+// Primary picks the file whose network the entry joins. The error says why there is none to join.
+func (c Config) Primary(files []ConfFile) (ConfFile, error) {
+	others := slices.DeleteFunc(slices.Clone(files), ConfFile.Ours)
+	at := 0
+	if c.ConfName != "" {
+		if at = slices.IndexFunc(others, func(f ConfFile) bool { return f.Name == c.ConfName }); at < 0 {
+			at = slices.IndexFunc(others, func(f ConfFile) bool { return conflist.Stem(f.Name) == conflist.Stem(c.ConfName) })
+		}
+		if at < 0 {
+			return ConfFile{}, fmt.Errorf("waiting for the primary CNI to write %s; if it uses another name, correct or clear cniConfFileName", c.hostPath(c.ConfName))
+		}
+	}
+	if len(others) == 0 {
+		return ConfFile{}, fmt.Errorf("waiting for the primary CNI to write its configuration in %s; if this node keeps it elsewhere, set cniConfDir or platform", c.HostConfDir)
+	}
+	switch primary := others[at]; primary.Kind {
+	case conflist.Damaged:
+		return primary, fmt.Errorf("%s is left alone because it cannot be loaded: %w; restart the primary CNI to have it rewritten, or remove it", c.hostPath(primary.Name), primary.Err)
+	case conflist.Multus:
+		return primary, fmt.Errorf("%s is left alone because it is Multus's own; install with chained=false, provider=multus", c.hostPath(primary.Name))
+	default:
+		return primary, nil
+	}
+}

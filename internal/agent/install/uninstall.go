@@ -1,0 +1,83 @@
+package install
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"path/filepath"
+	"time"
+
+	"github.com/mesh-capture/istio-cni/internal/cni/agentapi"
+	"github.com/mesh-capture/istio-cni/internal/cni/conflist"
+	"github.com/mesh-capture/istio-cni/internal/cni/netconf"
+)
+
+// Evict takes the Lock, asking a running agent to give it up and to install nothing more.
+func Evict(ctx context.Context, c Config) (io.Closer, error) {
+	// An agent without inotify sees the request at its next poll.
+	ctx, cancel := context.WithTimeout(ctx, c.Poll+10*time.Second)
+	defer cancel()
+	defer withdrawDismissal(c.Entry.RunDir)
+	var asking error
+	lock, err := Lock(ctx, c.Entry.RunDir, func() {
+		if !dismissed(c.Entry.RunDir) {
+			asking = dismiss(c.Entry.RunDir)
+		}
+	})
+	if errors.Is(err, context.DeadlineExceeded) {
+		return nil, errors.Join(fmt.Errorf("the node's agent does not let go of %s; stop it and run this again", c.Entry.RunDir), asking)
+	}
+	return lock, err
+}
+
+// Uninstall gives the primary CNI its files back as they were, and calls done with this process's path
+// for each file that it changes. The binary stays unless purge is set, because runtimes call it to
+// delete the pods that it added. The caller holds the Lock.
+func Uninstall(c Config, purge bool, done func(what string)) error {
+	removeLeftovers(c)
+	var err error
+	for range attempts {
+		if err = c.removeEntries(done); !errors.Is(err, errOvertaken) {
+			break
+		}
+	}
+	if err != nil {
+		return err // an entry without its binary or credential would stop pods
+	}
+	paths := []string{c.KubeconfigPath(), filepath.Join(c.Entry.RunDir, agentapi.SocketFile)}
+	if purge {
+		logs, _ := filepath.Glob(filepath.Join(c.Entry.RunDir, netconf.LogFile+"*")) // fails only on a bad pattern
+		paths = append(append(paths, logs...), filepath.Join(c.BinDir, netconf.Type))
+	}
+	for _, path := range paths {
+		if removed, err := remove(path); err != nil {
+			return err
+		} else if removed {
+			done("removed " + path)
+		}
+	}
+	return nil
+}
+
+func (c Config) removeEntries(done func(what string)) error {
+	files, err := c.ReadConfDir()
+	if err != nil {
+		return err
+	}
+	var errs []error
+	for _, ch := range removals(files) {
+		if err := c.apply(ch); err != nil {
+			errs = append(errs, fmt.Errorf("%s: %w", filepath.Join(c.ConfDir, ch.name), err))
+		} else {
+			done(ch.what + " " + filepath.Join(c.ConfDir, ch.name))
+		}
+	}
+	for _, f := range files {
+		if f.Kind == conflist.Damaged && len(f.Entries) == 0 && bytes.Contains(f.Data, []byte(`"`+netconf.Type+`"`)) {
+			errs = append(errs, fmt.Errorf("%s names %s but cannot be loaded: %w; mend or remove it, then run install-cni uninstall", filepath.Join(c.ConfDir, f.Name), netconf.Type, f.Err))
+		}
+	}
+	return errors.Join(errs...)
+}

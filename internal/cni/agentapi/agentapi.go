@@ -1,0 +1,77 @@
+// Package agentapi is the protocol on the node agent's root-only Unix socket: lines of JSON, one
+// answer to each request. It is not HTTP because that would cost every ADD more than the lookup does.
+// Plugin and agent may be of different releases, so fields are only ever added.
+package agentapi
+
+import (
+	"time"
+
+	"github.com/mesh-capture/istio-cni/internal/mesh"
+)
+
+// SocketFile is the socket's name in the run directory.
+const SocketFile = "agent.sock"
+
+// PodRef names a pod. UID is empty where the runtime does not give one.
+type PodRef struct {
+	Namespace string `json:"namespace"`
+	Name      string `json:"name"`
+	UID       string `json:"uid,omitempty"`
+}
+
+func (r PodRef) String() string { return r.Namespace + "/" + r.Name }
+
+// Result is how an ADD ended. It is a metric label.
+type Result string
+
+// The results.
+const (
+	Captured Result = "captured"
+	Skipped  Result = "skipped"
+	Failed   Result = "failed"
+)
+
+// Step is the source that told an ADD about its pod, or was the last to be asked. It is a metric label.
+type Step string
+
+// The steps, in the order that they are tried.
+const (
+	StepArgs        Step = "args"
+	StepAnnotations Step = "annotations"
+	StepAgent       Step = "agent"
+	StepAPIServer   Step = "apiserver"
+)
+
+// Report describes one ADD.
+type Report struct {
+	Pod    PodRef `json:"pod"`
+	Result Result `json:"result"`
+	Reason string `json:"reason"`
+	Step   Step   `json:"step"`
+	// Backend is the podnet.Backend that holds a captured pod's rules.
+	Backend string `json:"backend,omitempty"`
+	// HostBackend is the backend that the host gave a fresh pod. It is empty when something about the
+	// pod made the choice: rules that it already had, or a user namespace.
+	HostBackend string        `json:"hostBackend,omitempty"`
+	Netns       string        `json:"netns,omitempty"`
+	Duration    time.Duration `json:"duration"`
+}
+
+// Located is a pod with its network namespace, as a path in the agent's container.
+type Located struct {
+	Pod   mesh.Pod `json:"pod"`
+	Netns string   `json:"netns"`
+}
+
+// request has one field set.
+type request struct {
+	Pod    *PodRef `json:"pod,omitempty"`
+	Locate *PodRef `json:"locate,omitempty"`
+	Report *Report `json:"report,omitempty"`
+}
+
+type response struct {
+	Error string    `json:"error,omitempty"`
+	Pod   *mesh.Pod `json:"pod,omitempty"`
+	Netns string    `json:"netns,omitempty"`
+}

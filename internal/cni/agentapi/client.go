@@ -1,0 +1,106 @@
+package agentapi
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"net"
+	"path/filepath"
+	"time"
+
+	"github.com/mesh-capture/istio-cni/internal/mesh"
+)
+
+const (
+	// podTimeout leaves room for the agent's live read on a cache miss.
+	podTimeout = time.Second
+	// reportTimeout is all that a stuck agent costs a plain pod.
+	reportTimeout = 250 * time.Millisecond
+	locateTimeout = 15 * time.Second
+)
+
+// Client talks to the agent over one connection. After one failure to get an answer it fails at once,
+// so a stuck agent costs one timeout.
+type Client struct {
+	path     string
+	conn     net.Conn
+	answers  *json.Decoder
+	broken   error
+	answered time.Time
+}
+
+// NewClient returns a client for the agent that owns runDir. It connects on first use.
+func NewClient(runDir string) *Client {
+	return &Client{path: filepath.Join(runDir, SocketFile)}
+}
+
+// Close releases the connection.
+func (c *Client) Close() {
+	if c.conn != nil {
+		c.conn.Close()
+	}
+}
+
+// Pod asks for a pod on the agent's node.
+func (c *Client) Pod(ref PodRef) (mesh.Pod, error) {
+	located, err := c.find(request{Pod: &ref}, podTimeout)
+	return located.Pod, err
+}
+
+// Locate asks for a pod and its network namespace.
+func (c *Client) Locate(ref PodRef) (Located, error) {
+	return c.find(request{Locate: &ref}, locateTimeout)
+}
+
+// Report tells the agent about an ADD. It waits to hear that it arrived, unless the agent has just answered.
+func (c *Client) Report(r Report) error {
+	if c.broken == nil && time.Since(c.answered) < reportTimeout {
+		return json.NewEncoder(c.conn).Encode(request{Report: &r})
+	}
+	_, err := c.call(request{Report: &r}, reportTimeout)
+	return err
+}
+
+func (c *Client) find(req request, timeout time.Duration) (Located, error) {
+	resp, err := c.call(req, timeout)
+	if err != nil {
+		return Located{}, err
+	}
+	if resp.Pod == nil {
+		return Located{}, errors.New("the node agent's answer has no pod")
+	}
+	return Located{Pod: *resp.Pod, Netns: resp.Netns}, nil
+}
+
+func (c *Client) call(req request, timeout time.Duration) (response, error) {
+	var resp response
+	if c.broken == nil {
+		c.broken = c.exchange(req, &resp, time.Now().Add(timeout))
+	}
+	if c.broken != nil {
+		return resp, fmt.Errorf("the node agent does not answer: %w", c.broken)
+	}
+	c.answered = time.Now()
+	if resp.Error != "" {
+		return resp, errors.New(resp.Error)
+	}
+	return resp, nil
+}
+
+func (c *Client) exchange(req request, resp *response, deadline time.Time) error {
+	if c.conn == nil {
+		// Connecting to a Unix socket never blocks: a full backlog is an error.
+		conn, err := net.DialUnix("unix", nil, &net.UnixAddr{Net: "unix", Name: c.path})
+		if err != nil {
+			return err
+		}
+		c.conn, c.answers = conn, json.NewDecoder(conn)
+	}
+	if err := c.conn.SetDeadline(deadline); err != nil {
+		return err
+	}
+	if err := json.NewEncoder(c.conn).Encode(req); err != nil {
+		return err
+	}
+	return c.answers.Decode(resp)
+}

@@ -1,0 +1,117 @@
+package agentapi
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"os"
+	"path/filepath"
+	"sync"
+	"time"
+
+	"github.com/mesh-capture/istio-cni/internal/mesh"
+)
+
+const (
+	// connectionLife outlasts any ADD, which holds its connection from lookup to report.
+	connectionLife  = 2 * time.Minute
+	connectionBytes = 1 << 20
+	acceptRetry     = 50 * time.Millisecond
+)
+
+// Handler is the agent's side. Its methods are called concurrently, and ctx ends when the caller gives up.
+type Handler interface {
+	// Pod returns the pod only if mesh.Pod.Is accepts ref.UID.
+	Pod(ctx context.Context, ref PodRef) (mesh.Pod, error)
+	Locate(ctx context.Context, ref PodRef) (Located, error)
+	Report(r Report)
+}
+
+// Listen replaces the socket in runDir with a new one that only its owner can use. Closing the
+// listener leaves the path alone, since it may be a successor's by then.
+func Listen(runDir string) (net.Listener, error) {
+	// Made in a private folder and moved, the socket is never open to others and never absent.
+	private, err := os.MkdirTemp(runDir, ".")
+	if err != nil {
+		return nil, fmt.Errorf("make the agent's socket: %w", err)
+	}
+	defer os.RemoveAll(private)
+	path := filepath.Join(private, "s")
+	listener, err := net.ListenUnix("unix", &net.UnixAddr{Net: "unix", Name: path})
+	if err != nil {
+		return nil, fmt.Errorf("make the agent's socket: %w", err)
+	}
+	listener.SetUnlinkOnClose(false)
+	if err = os.Chmod(path, 0o600); err == nil {
+		err = os.Rename(path, filepath.Join(runDir, SocketFile))
+	}
+	if err != nil {
+		listener.Close()
+		return nil, fmt.Errorf("make the agent's socket: %w", err)
+	}
+	return listener, nil
+}
+
+// Serve answers on the listener until ctx ends or the listener is closed.
+func Serve(ctx context.Context, listener net.Listener, h Handler) {
+	var open sync.WaitGroup
+	defer open.Wait()
+	defer context.AfterFunc(ctx, func() { listener.Close() })()
+	for {
+		conn, err := listener.Accept()
+		switch {
+		case errors.Is(err, net.ErrClosed):
+			return
+		case err != nil: // out of descriptors; callers fall back meanwhile
+			time.Sleep(acceptRetry)
+		default:
+			open.Go(func() { serveConn(ctx, conn, h) })
+		}
+	}
+}
+
+func serveConn(ctx context.Context, conn net.Conn, h Handler) {
+	ctx, cancel := context.WithTimeout(ctx, connectionLife)
+	defer cancel()
+	context.AfterFunc(ctx, func() { conn.Close() })
+	requests, answers := json.NewDecoder(io.LimitReader(conn, connectionBytes)), json.NewEncoder(conn)
+	for {
+		var req request
+		if requests.Decode(&req) != nil {
+			return
+		}
+		err := answers.Encode(answer(ctx, req, h))
+		if req.Report != nil {
+			h.Report(*req.Report) // after the answer, so that the ADD does not wait for the log
+		}
+		if err != nil {
+			return
+		}
+	}
+}
+
+func answer(ctx context.Context, req request, h Handler) response {
+	var found Located
+	var err error
+	switch {
+	case req.Report != nil:
+		return response{}
+	case req.Pod != nil:
+		ctx, cancel := context.WithTimeout(ctx, podTimeout)
+		defer cancel()
+		found.Pod, err = h.Pod(ctx, *req.Pod)
+	case req.Locate != nil:
+		ctx, cancel := context.WithTimeout(ctx, locateTimeout)
+		defer cancel()
+		found, err = h.Locate(ctx, *req.Locate)
+	default:
+		err = errors.New("this release of the node agent does not know the request")
+	}
+	if err != nil {
+		return response{Error: err.Error()}
+	}
+	return response{Pod: &found.Pod, Netns: found.Netns}
+}

@@ -1,0 +1,155 @@
+package conflist
+
+import (
+	"bytes"
+	"encoding/json"
+	"errors"
+	"reflect"
+	"slices"
+
+	"github.com/mesh-capture/istio-cni/internal/cni/netconf"
+)
+
+// span is where one plugin lies in a list's text.
+type span struct {
+	start, end int
+	ours       bool
+}
+
+// pluginSpans finds the elements of the top-level "plugins" array. As in libcni, the key is exact
+// and its last occurrence counts.
+func pluginSpans(list []byte) ([]span, error) {
+	if err := json.Unmarshal(list, new(json.RawMessage)); err != nil {
+		return nil, err
+	}
+	var spans []span
+	text := json.NewDecoder(bytes.NewReader(list))
+	if open, err := text.Token(); err != nil || open != json.Delim('{') {
+		return nil, errors.New("it is not a JSON object")
+	}
+	for text.More() {
+		key, err := text.Token()
+		if err != nil {
+			return nil, err
+		}
+		value, start, err := nextValue(text)
+		if err != nil {
+			return nil, err
+		}
+		if key == "plugins" {
+			if spans, err = elementSpans(value, start); err != nil {
+				return nil, err
+			}
+		}
+	}
+	if len(spans) == 0 {
+		return nil, errors.New("it lists no plugins")
+	}
+	return spans, nil
+}
+
+func elementSpans(array []byte, offset int) ([]span, error) {
+	text := json.NewDecoder(bytes.NewReader(array))
+	if open, err := text.Token(); err != nil || open != json.Delim('[') {
+		return nil, errors.New(`its "plugins" is not an array`)
+	}
+	var spans []span
+	for text.More() {
+		value, start, err := nextValue(text)
+		if err != nil {
+			return nil, err
+		}
+		spans = append(spans, span{offset + start, offset + start + len(value), typeOf(value) == netconf.Type})
+	}
+	return spans, nil
+}
+
+func nextValue(text *json.Decoder) (value json.RawMessage, start int, err error) {
+	err = text.Decode(&value)
+	return value, int(text.InputOffset()) - len(value), err
+}
+
+// typeOf is empty for what is not a plugin's configuration.
+func typeOf(plugin []byte) string {
+	var conf struct {
+		Type string `json:"type"`
+	}
+	if json.Unmarshal(plugin, &conf) != nil {
+		return ""
+	}
+	return conf.Type
+}
+
+// Remove returns a list without its istio-cni entries. It undoes Insert byte for byte.
+func Remove(list []byte) ([]byte, error) {
+	spans, err := pluginSpans(list)
+	if err != nil {
+		return nil, err
+	}
+	first := slices.IndexFunc(spans, func(s span) bool { return !s.ours })
+	if first < 0 {
+		return nil, errors.New("it lists no plugin but " + netconf.Type)
+	}
+	out := slices.Concat(list[:spans[0].start], list[spans[first].start:spans[first].end])
+	for i := first + 1; i < len(spans); i++ {
+		if !spans[i].ours {
+			out = append(out, list[spans[i-1].end:spans[i].end]...)
+		}
+	}
+	return append(out, list[spans[len(spans)-1].end:]...), nil
+}
+
+// Insert returns a list whose only istio-cni entry is the given one, added last and laid out like its
+// neighbour. A list that has just that entry already is returned as it is, however it is formatted
+// and whatever follows it: to insist on the last place would start a fight with other chained plugins.
+func Insert(list []byte, e netconf.Entry) ([]byte, error) {
+	bare, err := Remove(list)
+	if err != nil {
+		return nil, err
+	}
+	spans, err := pluginSpans(list)
+	if err != nil {
+		return nil, err
+	}
+	ours := slices.DeleteFunc(slices.Clone(spans), func(s span) bool { return !s.ours })
+	if len(ours) == 1 && !spans[0].ours && sameJSON(list[ours[0].start:ours[0].end], marshal(e, "", "")) {
+		return list, nil
+	}
+	if spans, err = pluginSpans(bare); err != nil {
+		return nil, err
+	}
+	last := spans[len(spans)-1]
+	before := bare[:last.start]
+	gap := before[len(bytes.TrimRight(before, " \t\r\n")):]
+	return slices.Concat(bare[:last.end], []byte(","), gap, layOut(e, gap, bare[last.start:last.end]), bare[last.end:]), nil
+}
+
+// layOut formats the entry like a neighbour that follows the white space in gap.
+func layOut(e netconf.Entry, gap, neighbour []byte) []byte {
+	newline := bytes.LastIndexByte(gap, '\n')
+	_, second, multiline := bytes.Cut(neighbour, []byte("\n"))
+	if newline < 0 || !multiline {
+		return marshal(e, "", "")
+	}
+	margin := gap[newline+1:]
+	step := bytes.TrimPrefix(second[:len(second)-len(bytes.TrimLeft(second, " \t"))], margin)
+	text := marshal(e, string(margin), string(step))
+	if bytes.Contains(gap, []byte("\r\n")) {
+		text = bytes.ReplaceAll(text, []byte("\n"), []byte("\r\n"))
+	}
+	return text
+}
+
+// marshal writes one line if step is empty. It is given only types that always encode.
+func marshal(v any, margin, step string) []byte {
+	text, _ := json.Marshal(v)
+	if step != "" {
+		text, _ = json.MarshalIndent(v, margin, step)
+	}
+	return text
+}
+
+func sameJSON(a, b []byte) bool {
+	var x, y any
+	return json.Unmarshal(a, &x) == nil && json.Unmarshal(b, &y) == nil && reflect.DeepEqual(x, y)
+}

@@ -1,0 +1,102 @@
+// Package netconf is the plugin's entry in a CNI configuration: what the agent writes and the plugin
+// reads. Nodes keep it across upgrades, so its keys only ever grow.
+package netconf
+
+import (
+	"cmp"
+	"encoding/json"
+	"fmt"
+	"path/filepath"
+	"strings"
+	"time"
+)
+
+// Names on the node.
+const (
+	// Type is the entry's type and the plugin's file name.
+	Type = "istio-cni"
+	// DefaultRunDir holds the files below, and the agent's socket.
+	DefaultRunDir = "/var/run/istio-cni"
+	// KubeconfigFile is the plugin's credential.
+	KubeconfigFile = "istio-cni-kubeconfig"
+	// LogFile takes the plugin's reports while the agent cannot.
+	LogFile = "istio-cni.log"
+	// PodAnnotationsCapability makes the runtime send the pod's annotations.
+	PodAnnotationsCapability = "io.kubernetes.cri.pod-annotations"
+	// AgentPodPrefix starts the name of each of the agent's pods.
+	AgentPodPrefix = "istio-cni-node-"
+)
+
+// DefaultLookupTimeout outlasts an API server's restart behind a load balancer, and stays far below
+// the kubelet's own timeout so that our message is the one that users see.
+const DefaultLookupTimeout = 10 * time.Second
+
+// Entry is the flat shape, which Istio has had since 1.24, plus our own keys.
+type Entry struct {
+	// CNIVersion appears only in a standalone file.
+	CNIVersion        string          `json:"cniVersion,omitempty"`
+	Name              string          `json:"name"`
+	Type              string          `json:"type"`
+	Capabilities      map[string]bool `json:"capabilities,omitempty"`
+	LogLevel          string          `json:"plugin_log_level"`
+	RunDir            string          `json:"cni_agent_run_dir"`
+	AmbientEnabled    bool            `json:"ambient_enabled"`
+	ExcludeNamespaces []string        `json:"exclude_namespaces"`
+	PodNamespace      string          `json:"pod_namespace"`
+	NativeNftables    bool            `json:"native_nftables"`
+	// Backend is auto (or empty), iptables or nftables. NativeNftables beats it.
+	Backend string `json:"backend,omitempty"`
+	// LookupTimeout is a Go duration: how long ADD keeps asking about its pod.
+	LookupTimeout string `json:"pod_lookup_timeout,omitempty"`
+
+	// Kubeconfig is filled by Parse, and never written.
+	Kubeconfig string `json:"-"`
+}
+
+// New returns an entry with its fixed keys set.
+func New() Entry {
+	return Entry{
+		Name: Type, Type: Type, LogLevel: "info", RunDir: DefaultRunDir,
+		Capabilities: map[string]bool{PodAnnotationsCapability: true},
+	}
+}
+
+// Parse reads the flat shape or the nested one of Istio 1.22 and 1.23, and fills in defaults.
+func Parse(data []byte) (Entry, error) {
+	var both struct {
+		Entry
+		OldLogLevel string `json:"log_level"`
+		LogSocket   string `json:"log_uds_address"`
+		Kubernetes  struct {
+			Kubeconfig        string   `json:"kubeconfig"`
+			ExcludeNamespaces []string `json:"exclude_namespaces"`
+		} `json:"kubernetes"`
+	}
+	if err := json.Unmarshal(data, &both); err != nil {
+		return Entry{}, fmt.Errorf("the %s entry in the node's CNI configuration is malformed: %w; restart the node's istio-cni-node pod to rewrite it", Type, err)
+	}
+	e := both.Entry
+	if e.RunDir == "" && both.LogSocket != "" {
+		e.RunDir = filepath.Dir(both.LogSocket)
+	}
+	e.RunDir = cmp.Or(e.RunDir, DefaultRunDir)
+	e.LogLevel = cmp.Or(e.LogLevel, both.OldLogLevel, "info")
+	e.Kubeconfig = cmp.Or(both.Kubernetes.Kubeconfig, filepath.Join(e.RunDir, KubeconfigFile))
+	e.ExcludeNamespaces = append(e.ExcludeNamespaces, both.Kubernetes.ExcludeNamespaces...)
+	for i, name := range e.ExcludeNamespaces {
+		e.ExcludeNamespaces[i] = strings.TrimSpace(name)
+	}
+	return e, nil
+}
+
+// Timeout is LookupTimeout as a duration, or the default.
+func (e Entry) Timeout() (time.Duration, error) {
+	if e.LookupTimeout == "" {
+		return DefaultLookupTimeout, nil
+	}
+	timeout, err := time.ParseDuration(strings.TrimSpace(e.LookupTimeout))
+	if err != nil || timeout <= 0 {
+		return 0, fmt.Errorf("pod_lookup_timeout in the %s entry: %q is not a positive duration; write it like 10s", Type, e.LookupTimeout)
+	}
+	return timeout, nil
+}

@@ -1,0 +1,85 @@
+// Package podlookup reads one pod from the API server with the plugin's kubeconfig. It is the plugin's
+// last resort, and links no Kubernetes client.
+package podlookup
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"net/http"
+	"net/url"
+
+	"github.com/mesh-capture/istio-cni/internal/cni/agentapi"
+	"github.com/mesh-capture/istio-cni/internal/mesh"
+	"github.com/mesh-capture/istio-cni/internal/version"
+)
+
+// maxPodBytes is well above the 1.5 MiB that etcd stores.
+const maxPodBytes = 16 << 20
+
+const agentRemedy = "check that the istio-cni-node pod on this node is ready, since it writes the kubeconfig"
+
+// Refusal is any answer of the API server but the pod.
+type Refusal struct {
+	Code               int
+	status, kubeconfig string
+}
+
+func (r *Refusal) Error() string {
+	advice := "; check its health"
+	switch r.Code {
+	case http.StatusUnauthorized:
+		advice = " to the token in " + r.kubeconfig + "; " + agentRemedy
+	case http.StatusForbidden:
+		advice = "; give the istio-cni service account get on pods"
+	case http.StatusNotFound:
+		advice = "; if the pod was just deleted, nothing needs doing"
+	}
+	return "the API server answered " + r.status + advice
+}
+
+// Get makes one attempt. It reads the kubeconfig anew, since the agent may have just replaced it.
+// An error names its remedy.
+func Get(ctx context.Context, kubeconfig string, ref agentapi.PodRef) (mesh.Pod, error) {
+	var pod mesh.Pod
+	cred, err := loadCredential(kubeconfig)
+	if err != nil {
+		return pod, fmt.Errorf("no usable kubeconfig: %w; %s", err, agentRemedy)
+	}
+	address := cred.server + "/api/v1/namespaces/" + url.PathEscape(ref.Namespace) + "/pods/" + url.PathEscape(ref.Name)
+	// The server's cache spares etcd a read. It may lag, but with a UID a lag cannot give the wrong pod.
+	if ref.UID != "" {
+		address += "?resourceVersion=0"
+	}
+	request, err := http.NewRequestWithContext(ctx, http.MethodGet, address, nil)
+	if err != nil {
+		return pod, fmt.Errorf("no usable kubeconfig: %w; %s", err, agentRemedy)
+	}
+	request.Header.Set("Accept", "application/json")
+	request.Header.Set("User-Agent", "istio-cni/"+version.Version)
+	if cred.token != "" {
+		request.Header.Set("Authorization", "Bearer "+cred.token)
+	}
+
+	response, err := cred.transport.RoundTrip(request)
+	if err == nil {
+		defer response.Body.Close()
+		if response.StatusCode == http.StatusOK {
+			err = json.NewDecoder(io.LimitReader(response.Body, maxPodBytes)).Decode(&pod)
+		}
+	}
+	const reachRemedy = "check that this node can reach it"
+	switch {
+	case errors.Is(err, context.DeadlineExceeded):
+		return pod, fmt.Errorf("the API server at %s timed out: %w; %s", cred.server, err, reachRemedy)
+	case err != nil:
+		return pod, fmt.Errorf("the API server at %s gave no answer: %w; %s", cred.server, err, reachRemedy)
+	case response.StatusCode != http.StatusOK:
+		return pod, &Refusal{response.StatusCode, response.Status, kubeconfig}
+	case !pod.Is(ref.UID):
+		return mesh.Pod{}, fmt.Errorf("the API server's pod of that name has UID %s, not %s; if the pod was just replaced, nothing needs doing", pod.Metadata.UID, ref.UID)
+	}
+	return pod, nil
+}

@@ -1,0 +1,130 @@
+package explain
+
+import (
+	"cmp"
+	"fmt"
+	"io"
+	"net/netip"
+	"slices"
+	"strings"
+	"text/tabwriter"
+
+	"github.com/mesh-capture/istio-cni/internal/mesh"
+	"github.com/mesh-capture/istio-cni/internal/mesh/sidecar"
+	"github.com/mesh-capture/istio-cni/pkg/capture"
+)
+
+// Options are what a manifest does not say, and what else to work out.
+type Options struct {
+	// Namespace is for a manifest that names none.
+	Namespace         string
+	ExcludeNamespaces []string
+	// Injected treats each pod as istiod will have left it.
+	Injected bool
+	// Addrs replace the pod's own.
+	Addrs []netip.Addr
+	// RulesText, if set, puts the rules in the report.
+	RulesText  func(capture.Ruleset) []byte
+	Connection *Connection
+}
+
+// Report is the answer for one pod. Its JSON is an interface for scripts.
+type Report struct {
+	Object string `json:"object"`
+	// Decision is captured, skipped or refused.
+	Decision string            `json:"decision"`
+	Reason   string            `json:"reason"`
+	Errors   []string          `json:"errors"`
+	Warnings []sidecar.Warning `json:"warnings"`
+	Summary  []Line            `json:"summary,omitempty"`
+	Trace    *Trace            `json:"trace,omitempty"`
+	Rules    string            `json:"rules,omitempty"`
+	hint     string
+}
+
+// Explain works out one pod's report.
+func Explain(s Subject, o Options) Report {
+	pod := s.Pod
+	if o.Injected {
+		pod = sidecar.Injected(pod)
+	}
+	addrs := s.Addrs
+	if len(o.Addrs) > 0 {
+		addrs = o.Addrs
+	}
+	r := Report{Object: s.Name, Errors: []string{}, Warnings: append([]sidecar.Warning{}, sidecar.Warnings(pod, addrs)...)}
+	// A bad annotation is an error even before injection: that is when a pipeline sees the manifest.
+	config, settingsErr := sidecar.Settings(pod)
+	if settingsErr != nil {
+		r.Errors = strings.Split(settingsErr.Error(), "\n")
+	}
+
+	decision, err := sidecar.Decide(pod)
+	namespace := cmp.Or(pod.Metadata.Namespace, o.Namespace)
+	switch {
+	case slices.Contains(o.ExcludeNamespaces, namespace):
+		r.Decision, r.Reason = "skipped", "its namespace, "+namespace+", is excluded"
+	case err != nil:
+		r.Decision, r.Reason = "refused", "it has a bad setting, so it will not start"
+		return r
+	case !decision.Capture:
+		r.Decision, r.Reason = "skipped", decision.Reason
+		if later, err := sidecar.Decide(sidecar.Injected(pod)); err == nil && later.Capture {
+			r.hint = "Add --injected to see it as it will be once istiod has injected it."
+		}
+	default:
+		r.Decision, r.Reason = "captured", decision.Reason
+		r.describe(pod, config, addrs, o)
+		return r
+	}
+	// What istio-init does is up to its arguments, so there is nothing true to say about a connection.
+	if _, selfServed := pod.Container(sidecar.InitContainer); o.Connection != nil && !selfServed {
+		r.Trace = &Trace{Connection: o.Connection.String(), Verdict: capture.Direct, Why: "the pod is not captured"}
+	}
+	return r
+}
+
+func (r *Report) describe(pod mesh.Pod, config capture.Config, addrs []netip.Addr, o Options) {
+	families := config.Families(addrs)
+	if len(addrs) == 0 && config.DualStack {
+		families = []capture.Family{capture.IPv4, capture.IPv6}
+	}
+	rules := capture.Rules(config, families...)
+	r.Summary = summarize(pod, config, families, len(addrs) > 0)
+	if pod.SandboxedRuntime() {
+		r.Warnings = append(r.Warnings, sidecar.Warning{Reason: "SandboxedRuntime", Message: fmt.Sprintf(
+			"runtime class %s has its own network stack, which the plugin's rules do not reach; inject the pod with istio-init", pod.Spec.RuntimeClassName)})
+	}
+	if o.Connection != nil {
+		r.Trace = o.Connection.trace(pod, rules, addrs)
+	}
+	if o.RulesText != nil {
+		r.Rules = string(o.RulesText(rules))
+	}
+}
+
+// Print writes the report for people.
+func (r Report) Print(w io.Writer) error {
+	table := tabwriter.NewWriter(w, 0, 0, 2, ' ', 0)
+	fmt.Fprintf(table, "%s: %s, because %s.\n", r.Object, r.Decision, r.Reason)
+	if r.hint != "" {
+		fmt.Fprintf(table, "  %s\n", r.hint)
+	}
+	for _, line := range r.Summary {
+		fmt.Fprintf(table, "  %s\t%s\t%s\n", line.Topic, line.Text, line.Source)
+	}
+	for _, message := range r.Errors {
+		fmt.Fprintf(table, "  Error: %s\n", message)
+	}
+	for _, warning := range r.Warnings {
+		fmt.Fprintf(table, "  Warning: %s\n", warning.Message)
+	}
+	if r.Trace != nil {
+		r.Trace.print(table)
+	}
+	if err := table.Flush(); err != nil || r.Rules == "" {
+		return err
+	}
+	_, err := fmt.Fprintf(w, "\n%s", r.Rules)
+	return err
+}

@@ -1,0 +1,90 @@
+package explain
+
+import (
+	"cmp"
+	"fmt"
+	"io"
+	"net/netip"
+	"slices"
+
+	"github.com/mesh-capture/istio-cni/internal/mesh"
+	"github.com/mesh-capture/istio-cni/internal/mesh/sidecar"
+	"github.com/mesh-capture/istio-cni/pkg/capture"
+)
+
+// Connection is one to trace. An inbound one has only a port in To.
+type Connection struct {
+	Inbound, UDP bool
+	To           netip.AddrPort
+	// UID and GID default to those of the pod's first application container.
+	UID, GID *int64
+	// Interface defaults to eth0, or to lo for the pod's own addresses.
+	Interface string
+}
+
+func (c Connection) protocol() capture.Protocol {
+	if c.UDP {
+		return capture.UDP
+	}
+	return capture.TCP
+}
+
+func (c Connection) String() string {
+	if c.Inbound {
+		return fmt.Sprintf("inbound %v to port %d", c.protocol(), c.To.Port())
+	}
+	return fmt.Sprintf("outbound %v to %v", c.protocol(), c.To)
+}
+
+// Trace is where a connection goes, and why.
+type Trace struct {
+	Connection string       `json:"connection"`
+	Verdict    capture.Fate `json:"verdict"`
+	ProxyPort  uint16       `json:"proxyPort,omitempty"`
+	DecidedBy  string       `json:"decidedBy,omitempty"`
+	Why        string       `json:"why"`
+	Path       []string     `json:"path,omitempty"`
+}
+
+func (c Connection) trace(pod mesh.Pod, rules capture.Ruleset, addrs []netip.Addr) *Trace {
+	p := capture.Packet{Inbound: c.Inbound, Protocol: c.protocol(), Dest: c.To, Interface: cmp.Or(c.Interface, "eth0")}
+	name := c.String()
+	if c.Inbound {
+		anyPodAddr := netip.MustParseAddr("192.0.2.2")
+		p.Dest = netip.AddrPortFrom(append(slices.Clip(addrs), anyPodAddr)[0], c.To.Port())
+	} else {
+		if c.Interface == "" && (c.To.Addr().IsLoopback() || slices.Contains(addrs, c.To.Addr())) {
+			p.Interface = "lo"
+		}
+		var app mesh.SecurityContext
+		if i := slices.IndexFunc(pod.Spec.Containers, func(c mesh.Container) bool { return c.Name != sidecar.ProxyContainer }); i >= 0 {
+			app = pod.Spec.Containers[i].SecurityContext
+		}
+		root := new(int64)
+		p.UID = uint32(*cmp.Or(c.UID, app.RunAsUser, pod.Spec.SecurityContext.RunAsUser, root))
+		p.GID = uint32(*cmp.Or(c.GID, app.RunAsGroup, pod.Spec.SecurityContext.RunAsGroup, root))
+		name += fmt.Sprintf(" from UID %d, GID %d", p.UID, p.GID)
+	}
+
+	result := rules.Trace(p)
+	t := &Trace{Connection: name + " on " + p.Interface, Verdict: result.Verdict.Fate, ProxyPort: result.Verdict.Port,
+		DecidedBy: sidecar.Source(pod, result.Cause.Setting), Why: result.Cause.Why}
+	for _, step := range result.Path {
+		t.Path = append(t.Path, fmt.Sprintf("%s %s: %s", step.Table.Name, step.Chain, step.Rule.Cause.Why))
+	}
+	return t
+}
+
+func (t Trace) print(w io.Writer) {
+	fate := "is not captured"
+	if t.ProxyPort != 0 {
+		fate = fmt.Sprintf("is captured: it goes to the proxy's port %d", t.ProxyPort)
+	}
+	fmt.Fprintf(w, "\n  The %s %s, because %s.\n", t.Connection, fate, t.Why)
+	if t.DecidedBy != "" {
+		fmt.Fprintf(w, "  Decided by %s.\n", t.DecidedBy)
+	}
+	for _, step := range t.Path {
+		fmt.Fprintf(w, "    %s\n", step)
+	}
+}

@@ -1,0 +1,98 @@
+// Package mesh holds the part of a Kubernetes pod that bears on capture. The packages below it work
+// out what a pod asks for, and none of them does any I/O.
+//
+// The pod type is our own because linking Kubernetes' would slow the plugin on every pod start. Its
+// JSON is also what the agent sends over its socket, so fields are only ever added.
+package mesh
+
+import (
+	"slices"
+	"strconv"
+	"strings"
+)
+
+// Pod is the part of a pod, or of a pod template, that bears on capture. It decodes from either's JSON.
+type Pod struct {
+	Metadata Metadata `json:"metadata"`
+	Spec     Spec     `json:"spec"`
+}
+
+// Metadata is a pod's identity, labels and annotations.
+type Metadata struct {
+	Namespace   string            `json:"namespace,omitempty"`
+	Name        string            `json:"name,omitempty"`
+	UID         string            `json:"uid,omitempty"`
+	Labels      map[string]string `json:"labels,omitempty"`
+	Annotations map[string]string `json:"annotations,omitempty"`
+}
+
+// Spec is a pod's containers and how they run.
+type Spec struct {
+	HostNetwork      bool            `json:"hostNetwork,omitempty" yaml:"hostNetwork"`
+	RuntimeClassName string          `json:"runtimeClassName,omitempty" yaml:"runtimeClassName"`
+	SecurityContext  SecurityContext `json:"securityContext,omitzero" yaml:"securityContext"`
+	InitContainers   []Container     `json:"initContainers,omitempty" yaml:"initContainers"`
+	Containers       []Container     `json:"containers,omitempty"`
+}
+
+// Container is one container. Args and Env matter only on the proxy.
+type Container struct {
+	Name            string          `json:"name"`
+	Args            []string        `json:"args,omitempty"`
+	Env             []EnvVar        `json:"env,omitempty"`
+	SecurityContext SecurityContext `json:"securityContext,omitzero" yaml:"securityContext"`
+}
+
+// EnvVar is a variable with a literal value.
+type EnvVar struct {
+	Name  string `json:"name"`
+	Value string `json:"value,omitempty"`
+}
+
+// SecurityContext is who a pod or a container runs as.
+type SecurityContext struct {
+	RunAsUser  *int64 `json:"runAsUser,omitempty" yaml:"runAsUser"`
+	RunAsGroup *int64 `json:"runAsGroup,omitempty" yaml:"runAsGroup"`
+}
+
+// MirrorAnnotation holds the UID by which the kubelet knows a static pod.
+const MirrorAnnotation = "kubernetes.io/config.mirror"
+
+// Is reports whether this is the pod that the kubelet knows by uid. A name is not enough, because a
+// StatefulSet reuses them; a static pod's mirror has its own UID. An empty uid matches any pod.
+func (p Pod) Is(uid string) bool {
+	return uid == "" || uid == p.Metadata.UID || uid == p.Metadata.Annotations[MirrorAnnotation]
+}
+
+// Container finds a container or an init container, where a native sidecar lives.
+func (p Pod) Container(name string) (Container, bool) {
+	for _, c := range slices.Concat(p.Spec.InitContainers, p.Spec.Containers) {
+		if c.Name == name {
+			return c, true
+		}
+	}
+	return Container{}, false
+}
+
+// Getenv returns a variable's value. The last one wins, as in the container.
+func (c Container) Getenv(name string) string {
+	for _, v := range slices.Backward(c.Env) {
+		if v.Name == name {
+			return v.Value
+		}
+	}
+	return ""
+}
+
+// Enabled reads a boolean variable. What is not a boolean is off, as it is for the proxy itself.
+func (c Container) Enabled(variable string) bool {
+	on, _ := strconv.ParseBool(strings.TrimSpace(c.Getenv(variable)))
+	return on
+}
+
+// SandboxedRuntime reports whether the pod's runtime class, going by its name, has a network stack of
+// its own (Kata, gVisor). Rules in the pod's namespace never see its sockets, so it needs istio-init.
+func (p Pod) SandboxedRuntime() bool {
+	class := strings.ToLower(p.Spec.RuntimeClassName)
+	return strings.Contains(class, "kata") || strings.Contains(class, "gvisor") || strings.Contains(class, "runsc")
+}

@@ -1,0 +1,134 @@
+package sidecar
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/mesh-capture/istio-cni/internal/mesh"
+	"github.com/mesh-capture/istio-cni/pkg/capture"
+)
+
+// Decision is what the plugin does with a pod.
+type Decision struct {
+	Capture bool
+	// Reason reads on from "captured, because" or "skipped, because".
+	Reason string
+	// Config is set when Capture is.
+	Config capture.Config
+}
+
+const (
+	reasonNotInjected = "it has no " + Status + " annotation, so it was not injected"
+	reasonSelfServed  = "its " + InitContainer + " container writes its rules"
+)
+
+// Decide says whether the plugin captures the pod, and how. The caller checks the excluded namespaces.
+// An error means that it is a mesh pod with a bad setting, which must not start.
+func Decide(p mesh.Pod) (Decision, error) {
+	if reason := skipReason(p); reason != "" {
+		return Decision{Reason: reason}, nil
+	}
+	config, err := Settings(p)
+	if err != nil {
+		return Decision{}, err
+	}
+	return Decision{Capture: true, Reason: "it has an injected sidecar", Config: config}, nil
+}
+
+func skipReason(p mesh.Pod) string {
+	_, injected := p.Metadata.Annotations[Status]
+	_, hasInit := p.Container(InitContainer)
+	proxy, hasProxy := p.Container(ProxyContainer)
+	inject, source := p.Metadata.Annotations[Inject], "annotation"
+	if label, ok := p.Metadata.Labels[Inject]; ok {
+		inject, source = label, "label"
+	}
+	wanted, injectErr := strconv.ParseBool(strings.TrimSpace(inject))
+
+	switch {
+	case p.Spec.HostNetwork:
+		return "it uses the host's network"
+	case hasInit:
+		return reasonSelfServed
+	case injectErr == nil && !wanted:
+		return "its " + source + " " + Inject + " is false"
+	case !injected:
+		return reasonNotInjected
+	case !hasProxy:
+		return "it has no " + ProxyContainer + " container"
+	case proxy.Enabled(envDisableEnvoy):
+		return envDisableEnvoy + " is set on " + ProxyContainer
+	case len(proxy.Args) >= 2 && proxy.Args[0] == "proxy" && proxy.Args[1] != "sidecar":
+		return fmt.Sprintf("its proxy runs as %q, not as a sidecar", proxy.Args[1])
+	case modeIsNone(p):
+		return "its " + InterceptionMode + " is NONE"
+	}
+	return ""
+}
+
+func modeIsNone(p mesh.Pod) bool {
+	return strings.EqualFold(strings.TrimSpace(p.Metadata.Annotations[InterceptionMode]), "NONE")
+}
+
+// SkipByAnnotations returns the reason to skip a pod where the annotations that a runtime sent
+// settle it, and otherwise the empty string.
+func SkipByAnnotations(annotations map[string]string) string {
+	// The kubelet adds this to every pod, so without it the map may be incomplete.
+	if _, whole := annotations["kubernetes.io/config.source"]; !whole {
+		return ""
+	}
+	text, injected := annotations[Status]
+	if !injected {
+		return reasonNotInjected
+	}
+	var status struct {
+		InitContainers []string `json:"initContainers"`
+	}
+	if json.Unmarshal([]byte(text), &status) == nil && slices.Contains(status.InitContainers, InitContainer) {
+		return reasonSelfServed
+	}
+	return ""
+}
+
+// proxyPorts are the proxy's status, health and metrics ports, which the kubelet and Prometheus call directly.
+var proxyPorts = []capture.PortRange{capture.Port(15020), capture.Port(15021), capture.Port(15090)}
+
+// Settings returns the Config that the pod has, or would have once injected. The error lists every bad setting.
+func Settings(p mesh.Pod) (capture.Config, error) {
+	c := capture.DefaultConfig()
+	c.InboundPorts.All, c.OutboundRanges.All = true, true
+	c.ExcludeOutboundPorts = []capture.PortRange{capture.Port(15020)}
+
+	var errs []error
+	for _, a := range annotationSettings {
+		key, value, present := annotation(p, a.setting)
+		if !present || key != a.key || key == InterceptionMode && modeIsNone(p) {
+			continue
+		}
+		if err := c.Set(a.setting, value); err != nil {
+			errs = append(errs, fmt.Errorf("annotation %s: %w", key, err))
+		}
+	}
+	c.ExcludeInboundPorts = append(c.ExcludeInboundPorts, proxyPorts...)
+
+	proxy, _ := p.Container(ProxyContainer)
+	setID := func(setting capture.Setting, id *int64) {
+		// A proxy that runs as root, as under TPROXY, must not exempt every root process.
+		if id == nil || *id == 0 {
+			return
+		}
+		if err := c.Set(setting, strconv.FormatInt(*id, 10)); err != nil {
+			errs = append(errs, fmt.Errorf("%s: %w", Source(p, setting), err))
+		}
+	}
+	setID(capture.ProxyUIDs, proxy.SecurityContext.RunAsUser)
+	setID(capture.ProxyGIDs, proxy.SecurityContext.RunAsGroup)
+	c.DNSServers.All = proxy.Enabled(envDNSCapture)
+	c.DropInvalid = proxy.Enabled(envDropInvalid)
+	c.DualStack = proxy.Enabled(envDualStack)
+	return c, errors.Join(errs...)
+}

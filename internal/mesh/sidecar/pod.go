@@ -1,0 +1,66 @@
+// Package sidecar reads a pod that may have a sidecar: whether the plugin captures it, with which
+// settings, and what about it looks like a mistake.
+package sidecar
+
+import (
+	"maps"
+	"slices"
+
+	"github.com/mesh-capture/istio-cni/internal/mesh"
+)
+
+// The containers that istiod injects.
+const (
+	ProxyContainer      = "istio-proxy"
+	InitContainer       = "istio-init"
+	ValidationContainer = "istio-validation"
+)
+
+// Trimmed returns the pod without what this package never reads, for a cache to hold.
+func Trimmed(p mesh.Pod) mesh.Pod {
+	p.Metadata.Labels, p.Metadata.Annotations = relevant(p.Metadata.Labels), relevant(p.Metadata.Annotations)
+	p.Spec.InitContainers, p.Spec.Containers = trimmed(p.Spec.InitContainers), trimmed(p.Spec.Containers)
+	return p
+}
+
+func relevant(all map[string]string) map[string]string {
+	var kept map[string]string
+	for key, value := range all {
+		_, misspelt := meantKey(key)
+		if misspelt || key == mesh.MirrorAnnotation || slices.Contains(knownKeys, key) {
+			if kept == nil {
+				kept = map[string]string{}
+			}
+			kept[key] = value
+		}
+	}
+	return kept
+}
+
+func trimmed(containers []mesh.Container) []mesh.Container {
+	var kept []mesh.Container
+	for _, c := range containers {
+		slim := mesh.Container{Name: c.Name, SecurityContext: c.SecurityContext}
+		if c.Name == ProxyContainer {
+			slim.Args = slices.Clone(c.Args[:min(len(c.Args), 2)])
+			for _, v := range c.Env {
+				if slices.Contains(proxyVariables, v.Name) {
+					slim.Env = append(slim.Env, v)
+				}
+			}
+		}
+		kept = append(kept, slim)
+	}
+	return kept
+}
+
+// Injected returns the pod with what injection adds and Decide looks for, where that is missing.
+func Injected(p mesh.Pod) mesh.Pod {
+	annotations := map[string]string{Status: "{}"}
+	maps.Copy(annotations, p.Metadata.Annotations)
+	p.Metadata.Annotations = annotations
+	if _, ok := p.Container(ProxyContainer); !ok {
+		p.Spec.Containers = append(slices.Clip(p.Spec.Containers), mesh.Container{Name: ProxyContainer})
+	}
+	return p
+}

@@ -1,0 +1,111 @@
+// Package workload finds the pod templates in Kubernetes documents. It works on YAML nodes, so that a
+// caller can name lines and edit in place, and it links nothing of Kubernetes.
+package workload
+
+import (
+	"fmt"
+	"strings"
+
+	"go.yaml.in/yaml/v3"
+
+	"github.com/mesh-capture/istio-cni/internal/mesh"
+	"github.com/mesh-capture/istio-cni/internal/yamldoc"
+)
+
+// Template is a pod, or the template that an object makes its pods from.
+type Template struct {
+	// Kind, Namespace and Name are those of the object that holds the template.
+	Kind, Namespace, Name string
+	// Node is the map with the pod's metadata and spec.
+	Node *yaml.Node
+}
+
+// String is like "Deployment shop/cart".
+func (t Template) String() string {
+	name := t.Name
+	if t.Namespace != "" {
+		name = t.Namespace + "/" + name
+	}
+	return strings.TrimSpace(t.Kind + " " + name)
+}
+
+// Pod decodes the template. Its namespace and name are the object's.
+func (t Template) Pod() (mesh.Pod, error) {
+	var pod mesh.Pod
+	if err := t.Node.Decode(&pod); err != nil {
+		return pod, fmt.Errorf("%s is not a valid pod: %s", t, strings.Join(strings.Fields(strings.TrimPrefix(err.Error(), "yaml: unmarshal errors:")), " "))
+	}
+	pod.Metadata.Namespace, pod.Metadata.Name = t.Namespace, t.Name
+	return pod, nil
+}
+
+// Objects returns the documents with every List, PodList or bare array replaced by its items.
+// An item of a typed list, which the API server sends without a kind, is given it.
+func Objects(docs []*yaml.Node) []*yaml.Node {
+	var objects []*yaml.Node
+	for _, doc := range docs {
+		itemKind, isList := strings.CutSuffix(yamldoc.Text(doc, "kind"), "List")
+		items := yamldoc.Get(doc, "items")
+		switch {
+		case doc.Kind == yaml.SequenceNode:
+			objects = append(objects, Objects(doc.Content)...)
+		case isList && items != nil:
+			for _, item := range yamldoc.Items(items) {
+				if itemKind != "" && yamldoc.IsMap(item) && yamldoc.Get(item, "kind") == nil {
+					yamldoc.Set(item, "apiVersion", yamldoc.String(yamldoc.Text(doc, "apiVersion")))
+					yamldoc.Set(item, "kind", yamldoc.String(itemKind))
+				}
+			}
+			objects = append(objects, Objects(yamldoc.Items(items))...)
+		default:
+			objects = append(objects, doc)
+		}
+	}
+	return objects
+}
+
+// Find returns the pod templates in the documents, in order. It goes by shape, a map with
+// spec.containers, so custom workload kinds are found too.
+func Find(docs []*yaml.Node) []Template {
+	var found []Template
+	for _, object := range Objects(docs) {
+		template := Template{
+			Kind:      yamldoc.Text(object, "kind"),
+			Namespace: yamldoc.Text(object, "metadata", "namespace"),
+			Name:      yamldoc.Text(object, "metadata", "name"),
+		}
+		if template.Name == "" {
+			template.Name = yamldoc.Text(object, "metadata", "generateName")
+		}
+		for _, template.Node = range podsUnder(object, true) {
+			found = append(found, template)
+		}
+	}
+	return found
+}
+
+// podsUnder searches node. A pod is the object itself, if it is a Pod, or the value of a key that ends in
+// "template": other kinds with spec.containers, such as admission policies, describe no pod.
+func podsUnder(node *yaml.Node, top bool) []*yaml.Node {
+	if kind := yamldoc.Text(node, "kind"); top && (kind == "Pod" || kind == "") && isPod(node) {
+		return []*yaml.Node{node}
+	}
+	var pods []*yaml.Node
+	for _, item := range yamldoc.Items(node) {
+		pods = append(pods, podsUnder(item, false)...)
+	}
+	for key, value := range yamldoc.Entries(node) {
+		switch {
+		case top && key.Value != "spec" && key.Value != "template":
+		case strings.HasSuffix(strings.ToLower(key.Value), "template") && isPod(value):
+			pods = append(pods, value)
+		default:
+			pods = append(pods, podsUnder(value, false)...)
+		}
+	}
+	return pods
+}
+
+func isPod(node *yaml.Node) bool {
+	return len(yamldoc.Items(yamldoc.Get(node, "spec", "containers"))) > 0
+}

@@ -1,0 +1,62 @@
+package detect
+
+import (
+	"testing"
+
+	"github.com/google/go-cmp/cmp"
+	"github.com/google/go-cmp/cmp/cmpopts"
+
+	"github.com/mesh-capture/istio-cni/internal/testutil/testenv"
+	"github.com/mesh-capture/istio-cni/internal/testutil/testnet"
+	"github.com/mesh-capture/istio-cni/pkg/capture"
+)
+
+func TestOnlyAJumpToRulesCountsAsHooked(t *testing.T) {
+	const rules = `*mangle
+:MINE - [0:0]
+-A OUTPUT -j MINE
+COMMIT
+*nat
+:ISTIO_INBOUND - [0:0]
+:ISTIO_OUTPUT - [0:0]
+:MINE - [0:0]
+-A PREROUTING -j ISTIO_INBOUND
+-A PREROUTING -j MINE
+-A OUTPUT -o x0 -j RETURN
+-A OUTPUT -j ISTIO_OUTPUT
+-A ISTIO_OUTPUT -m owner --uid-owner 7 -j RETURN
+-A MINE -j RETURN
+COMMIT
+`
+	for program, want := range map[string]Table{
+		"iptables-nft":     {TableID: capture.TableID{Family: capture.IPv4}, Place: IptablesNFT},
+		"ip6tables-nft":    {TableID: capture.TableID{Family: capture.IPv6}, Place: IptablesNFT},
+		"iptables-legacy":  {TableID: capture.TableID{Family: capture.IPv4}, Place: IptablesLegacy},
+		"ip6tables-legacy": {TableID: capture.TableID{Family: capture.IPv6}, Place: IptablesLegacy},
+	} {
+		pod := testnet.Empty(t)
+		if _, err := pod.Run(rules, testenv.Program(t, program+"-restore")); err != nil {
+			t.Fatal(err)
+		}
+		var got []Table
+		err := pod.Do(func() (err error) {
+			got, err = Take()
+			return err
+		})
+		want.Name, want.Hooked = capture.NAT, []capture.ChainName{capture.Output}
+		if diff := cmp.Diff([]Table{want}, got, cmpopts.IgnoreFields(Table{}, "Chains")); err != nil || diff != "" {
+			t.Errorf("%s: %v\n%s", program, err, diff)
+		}
+	}
+}
+
+func TestLookingCreatesNoLegacyTable(t *testing.T) {
+	pod := testnet.Empty(t)
+	err := pod.Do(func() error {
+		_, err := Take()
+		return err
+	})
+	if names, _ := pod.Run("", "cat", "/proc/self/net/ip_tables_names"); err != nil || names != "" {
+		t.Errorf("got %q, %v", names, err)
+	}
+}

@@ -1,0 +1,187 @@
+package testnet
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"net/netip"
+	"syscall"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/mesh-capture/istio-cni/internal/dataplane/probe"
+	"github.com/mesh-capture/istio-cni/pkg/capture"
+)
+
+// patience is far more than a connection takes on a loaded machine.
+const patience = 10 * time.Second
+
+// Proxy is the name that the stand-in for Envoy answers with.
+const Proxy = "proxy"
+
+// Answer is what a server tells each client about the connection.
+type Answer struct {
+	Server string
+	// Port is the server's own, and Original is where a TCP client meant to go.
+	Port             uint16
+	Original, Client netip.AddrPort
+	// Next is the answer that a forwarding proxy got.
+	Next *Answer
+}
+
+// Servers is a set of listening sockets.
+type Servers struct{ sockets []io.Closer }
+
+// Close stops them all.
+func (s *Servers) Close() {
+	for _, socket := range s.sockets {
+		socket.Close()
+	}
+}
+
+// Serve answers under a name on TCP and UDP ports of every address.
+func (s *Servers) Serve(n *Namespace, name string, ports ...uint16) error {
+	return n.As(User{1000, 1000}, func() error {
+		var errs []error
+		for _, port := range ports {
+			errs = append(errs, s.tcp(name, port, nil), s.udp(name, fmt.Sprintf(":%d", port)))
+		}
+		return errors.Join(errs...)
+	})
+}
+
+// ServeProxy stands in for Envoy on the Config's ports, as its user. With forward, it passes each
+// connection on to where it was going.
+func (s *Servers) ServeProxy(n *Namespace, c capture.Config, families []capture.Family, forward bool) error {
+	user := User{c.ProxyUIDs[0], c.ProxyGIDs[0]}
+	var outbound, inbound func(netip.AddrPort) (Answer, error)
+	if forward {
+		outbound = func(to netip.AddrPort) (Answer, error) { return Call{From: n, User: user, To: to}.Send() }
+		inbound = func(to netip.AddrPort) (Answer, error) {
+			return Call{From: n, User: user, Source: capture.FamilyOf(to.Addr()).Passthrough(), To: to}.Send()
+		}
+	}
+	return n.As(user, func() error {
+		const dnsPort = 15053
+		errs := []error{s.tcp(Proxy, c.OutboundPort, outbound), s.tcp(Proxy, c.InboundPort, inbound), s.tcp(Proxy, dnsPort, nil)}
+		for _, family := range families {
+			errs = append(errs, s.udp(Proxy, netip.AddrPortFrom(family.Localhost(), dnsPort).String()))
+		}
+		return errors.Join(errs...)
+	})
+}
+
+// transparent lets a socket take TPROXY's connections, and answer from an address of a local route.
+var transparent = net.ListenConfig{Control: func(_, _ string, raw syscall.RawConn) (err error) {
+	return errors.Join(raw.Control(func(fd uintptr) { err = unix.SetsockoptInt(int(fd), unix.SOL_IP, unix.IP_TRANSPARENT, 1) }), err)
+}}
+
+func (s *Servers) tcp(name string, port uint16, forward func(netip.AddrPort) (Answer, error)) error {
+	config := transparent
+	config.SetMultipathTCP(false)
+	listener, err := config.Listen(context.Background(), "tcp", fmt.Sprintf(":%d", port))
+	if err != nil {
+		return err
+	}
+	s.sockets = append(s.sockets, listener)
+	go func() {
+		for {
+			conn, err := listener.(*net.TCPListener).AcceptTCP()
+			if err != nil {
+				return
+			}
+			answer := Answer{Server: name, Port: port, Client: plain(conn.RemoteAddr())}
+			if answer.Original, err = probe.OriginalDestination(conn); err != nil { // not tracked, so not rewritten
+				answer.Original = plain(conn.LocalAddr())
+			}
+			if forward != nil && answer.Original.Port() != port {
+				if next, err := forward(answer.Original); err == nil {
+					answer.Next = &next
+				}
+			}
+			_ = json.NewEncoder(conn).Encode(answer) // the client reports a lost answer
+			conn.Close()
+		}
+	}()
+	return nil
+}
+
+func (s *Servers) udp(name, address string) error {
+	socket, err := net.ListenPacket("udp", address)
+	if err != nil {
+		return err
+	}
+	s.sockets = append(s.sockets, socket)
+	go func() {
+		for {
+			_, client, err := socket.ReadFrom(make([]byte, 1))
+			if err != nil {
+				return
+			}
+			answer, _ := json.Marshal(Answer{Server: name, Port: plain(socket.LocalAddr()).Port(), Client: plain(client)})
+			_, _ = socket.WriteTo(answer, client) // the client reports a lost answer
+		}
+	}()
+	return nil
+}
+
+func plain(a net.Addr) netip.AddrPort {
+	parsed := a.(interface{ AddrPort() netip.AddrPort }).AddrPort()
+	return netip.AddrPortFrom(parsed.Addr().Unmap(), parsed.Port())
+}
+
+// Call is one connection to make.
+type Call struct {
+	From *Namespace
+	User User
+	// Source is the address to call from, if it matters.
+	Source netip.Addr
+	To     netip.AddrPort
+	UDP    bool
+}
+
+// Send makes the connection and returns the answer. For UDP, Original is who the answer came from.
+func (c Call) Send() (answer Answer, err error) {
+	err = c.From.As(c.User, func() error {
+		if c.UDP {
+			return c.datagram(&answer)
+		}
+		dialer := net.Dialer{Timeout: patience}
+		if c.Source.IsValid() {
+			dialer.LocalAddr = net.TCPAddrFromAddrPort(netip.AddrPortFrom(c.Source, 0))
+		}
+		conn, err := dialer.Dial("tcp", c.To.String())
+		if err != nil {
+			return err
+		}
+		defer conn.Close()
+		return errors.Join(conn.SetDeadline(time.Now().Add(patience)), json.NewDecoder(conn).Decode(&answer))
+	})
+	return answer, err
+}
+
+func (c Call) datagram(answer *Answer) error {
+	socket, err := net.ListenUDP(fmt.Sprintf("udp%d", capture.FamilyOf(c.To.Addr())), net.UDPAddrFromAddrPort(netip.AddrPortFrom(c.Source, 0)))
+	if err != nil {
+		return err
+	}
+	defer socket.Close()
+	if _, err := socket.WriteToUDPAddrPort([]byte{0}, c.To); err != nil {
+		return err
+	}
+	if err := socket.SetDeadline(time.Now().Add(patience)); err != nil {
+		return err
+	}
+	buffer := make([]byte, 1024)
+	n, from, err := socket.ReadFromUDPAddrPort(buffer)
+	if err != nil {
+		return err
+	}
+	err = json.Unmarshal(buffer[:n], answer)
+	answer.Original = from
+	return err
+}

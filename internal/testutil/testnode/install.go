@@ -1,0 +1,285 @@
+package testnode
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"net/http"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"runtime"
+	"slices"
+	"strconv"
+	"strings"
+	"syscall"
+	"testing"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/mesh-capture/istio-cni/internal/cni/netconf"
+	"github.com/mesh-capture/istio-cni/internal/testutil/testenv"
+	"github.com/mesh-capture/istio-cni/internal/version"
+)
+
+// Where the product goes, and its images under the charts' default names.
+const (
+	Namespace = "istio-system"
+	Release   = "istio-cni"
+	Chart     = "deployments/charts/istio-cni"
+
+	CNIImage      = "localhost/mesh-capture/install-cni:" + version.Version
+	OperatorImage = "localhost/mesh-capture/operator:" + version.Version
+)
+
+// LoadCNIImage builds CNIImage as `make image` does and loads it, once for the node.
+func (n *Node) LoadCNIImage(t testing.TB) {
+	t.Helper()
+	n.load(t, "install-cni", "install-cni", "istio-cni", "istio-iptables")
+}
+
+// LoadOperatorImage does the same for OperatorImage.
+func (n *Node) LoadOperatorImage(t testing.TB) {
+	t.Helper()
+	n.load(t, "operator", "istio-operator")
+}
+
+func (n *Node) load(t testing.TB, image string, commands ...string) {
+	t.Helper()
+	if _, done := n.loaded.Load(image); done {
+		return
+	}
+	var bin string
+	for _, command := range commands {
+		bin = filepath.Dir(testenv.Build(t, command))
+	}
+	build := exec.Command(testenv.Build(t, "./deployments/image"),
+		"-images", image, "-cache", filepath.Join(testenv.ToolsDir(), "debian"), "-out", n.Dir, runtime.GOARCH+"="+bin)
+	if out, err := build.CombinedOutput(); err != nil {
+		t.Fatalf("build the %s image: %v\n%s", image, err, out)
+	}
+	n.Run(t, "ctr", "-n", "k8s.io", "images", "import", filepath.Join(n.Dir, image+".tar"))
+	n.loaded.Store(image, struct{}{})
+}
+
+// Install installs or upgrades the chart with values as for --set, and waits for its agent to be ready.
+func (n *Node) Install(t testing.TB, set ...string) {
+	t.Helper()
+	n.InstallChart(t, Chart, set...)
+	n.WaitForAgent(t)
+}
+
+// InstallChart installs or upgrades Release from a chart in the checkout, and does not wait.
+func (n *Node) InstallChart(t testing.TB, chart string, set ...string) {
+	t.Helper()
+	n.LoadCNIImage(t)
+	args := []string{"upgrade", Release, chart, "--install", "--create-namespace", "--reset-values"}
+	for _, value := range set {
+		args = append(args, "--set", value)
+	}
+	n.Helm(t, args...)
+}
+
+// Uninstall runs helm uninstall, and waits for the agent's pod to go.
+func (n *Node) Uninstall(t testing.TB) {
+	t.Helper()
+	n.Helm(t, "uninstall", Release)
+	n.WaitForNoAgent(t)
+}
+
+func (n *Node) agents() ([]corev1.Pod, error) {
+	pods, err := n.Client.CoreV1().Pods("").List(context.Background(), metav1.ListOptions{LabelSelector: "k8s-app=istio-cni-node"})
+	return pods.Items, err
+}
+
+// Agent waits until there is one agent's pod and it runs, ready or not.
+func (n *Node) Agent(t testing.TB) (agent *corev1.Pod) {
+	t.Helper()
+	Eventually(t, "one running agent", func() error {
+		pods, err := n.agents()
+		if err != nil {
+			return err
+		}
+		if len(pods) != 1 {
+			return fmt.Errorf("there are %d", len(pods))
+		}
+		agent = &pods[0]
+		if statuses := agent.Status.ContainerStatuses; agent.DeletionTimestamp != nil || len(statuses) == 0 || statuses[0].State.Running == nil {
+			return errors.New(describe(agent))
+		}
+		return nil
+	})
+	return agent
+}
+
+// WaitForAgent waits until the DaemonSet's latest revision is ready, and returns its pod.
+func (n *Node) WaitForAgent(t testing.TB) *corev1.Pod {
+	t.Helper()
+	Eventually(t, "the DaemonSet to roll out", func() error {
+		sets, err := n.Client.AppsV1().DaemonSets("").List(context.Background(), metav1.ListOptions{FieldSelector: "metadata.name=istio-cni-node"})
+		if err != nil {
+			return err
+		}
+		if len(sets.Items) != 1 {
+			return fmt.Errorf("there are %d", len(sets.Items))
+		}
+		if s := sets.Items[0].Status; s.ObservedGeneration != sets.Items[0].Generation || s.UpdatedNumberScheduled != 1 || s.NumberReady != 1 {
+			return fmt.Errorf("its status is %+v", s)
+		}
+		return nil
+	})
+	return n.WaitReady(t, n.Agent(t))
+}
+
+// WaitForNoAgent waits until no agent's pod exists.
+func (n *Node) WaitForNoAgent(t testing.TB) {
+	t.Helper()
+	Eventually(t, "the agent's pod to go", func() error {
+		pods, err := n.agents()
+		if err == nil && len(pods) > 0 {
+			return errors.New(describe(&pods[0]))
+		}
+		return err
+	})
+}
+
+// Get fetches a path from one of a pod's ports, and returns the status and the body.
+func (n *Node) Get(pod *corev1.Pod, port int, path string) (int, string, error) {
+	client := http.Client{Transport: &http.Transport{DialContext: n.Dial, DisableKeepAlives: true}, Timeout: 20 * time.Second}
+	response, err := client.Get(fmt.Sprintf("http://%s:%d%s", pod.Status.PodIP, port, path))
+	if err != nil {
+		return 0, "", err
+	}
+	defer response.Body.Close()
+	body, err := io.ReadAll(response.Body)
+	return response.StatusCode, string(body), err
+}
+
+// Metrics returns the agent's samples by series, written as in /metrics: name{label="value"}.
+func (n *Node) Metrics(t testing.TB) map[string]float64 {
+	t.Helper()
+	var text string
+	Eventually(t, "the agent's metrics", func() (err error) {
+		_, text, err = n.Get(n.Agent(t), 15014, "/metrics")
+		return err
+	})
+	samples := map[string]float64{}
+	for line := range strings.Lines(text) {
+		if i := strings.LastIndexByte(line, ' '); i > 0 && line[0] != '#' {
+			value, err := strconv.ParseFloat(strings.TrimSpace(line[i:]), 64)
+			check(t, err)
+			samples[line[:i]] = value
+		}
+	}
+	return samples
+}
+
+// File is a file in NetDir.
+type File struct {
+	Content  string
+	Mode     os.FileMode
+	UID, GID uint32
+}
+
+// NetFiles reads NetDir, for comparing it with what it was.
+func (n *Node) NetFiles(t testing.TB) map[string]File {
+	t.Helper()
+	entries, err := os.ReadDir(n.NetDir)
+	check(t, err)
+	files := map[string]File{}
+	for _, e := range entries {
+		content, readErr := os.ReadFile(filepath.Join(n.NetDir, e.Name()))
+		info, infoErr := e.Info()
+		if err := errors.Join(readErr, infoErr); errors.Is(err, os.ErrNotExist) {
+			continue // a temporary file
+		} else if err != nil {
+			t.Fatal(err)
+		}
+		stat := info.Sys().(*syscall.Stat_t)
+		files[e.Name()] = File{string(content), info.Mode(), stat.Uid, stat.Gid}
+	}
+	return files
+}
+
+// Plugins returns the types of the plugins in a configuration list.
+func Plugins(config []byte) ([]string, error) {
+	var list struct{ Plugins []struct{ Type string } }
+	if err := json.Unmarshal(config, &list); err != nil {
+		return nil, fmt.Errorf("%w in %q", err, config)
+	}
+	var types []string
+	for _, plugin := range list.Plugins {
+		types = append(types, plugin.Type)
+	}
+	return types, nil
+}
+
+// CheckEntry returns nil if the primary's file now holds its own plugin and then, once, ours.
+func (n *Node) CheckEntry() error {
+	config, err := os.ReadFile(filepath.Join(n.NetDir, PrimaryFile))
+	if err != nil {
+		return err
+	}
+	types, err := Plugins(config)
+	if err == nil && !slices.Equal(types, []string{"ptp", netconf.Type}) {
+		return fmt.Errorf("the plugins in %s are %v", PrimaryFile, types)
+	}
+	return err
+}
+
+// WritePrimary replaces the primary's file in one step, as its owner would.
+func (n *Node) WritePrimary(config string) error {
+	temp := filepath.Join(n.NetDir, ".primary.new")
+	if err := os.WriteFile(temp, []byte(config), 0o644); err != nil {
+		return err
+	}
+	return os.Rename(temp, filepath.Join(n.NetDir, PrimaryFile))
+}
+
+func (n *Node) restoreConfig(t testing.TB) {
+	t.Helper()
+	check(t, n.WritePrimary(PrimaryConfig))
+	entries, err := os.ReadDir(n.NetDir)
+	check(t, err)
+	for _, e := range entries {
+		if e.Name() != PrimaryFile {
+			check(t, os.RemoveAll(filepath.Join(n.NetDir, e.Name())))
+		}
+	}
+}
+
+// reset removes the workloads in the default namespace, Release, and all traces of it on the node.
+func (n *Node) reset(t testing.TB) {
+	t.Helper()
+	n.Kubectl(t, "delete", "deployments,statefulsets,replicasets,jobs,pods", "--all", "--wait=false", "--now")
+	n.Helm(t, "uninstall", Release, "--ignore-not-found")
+	n.WaitForNoAgent(t)
+	n.restoreConfig(t)
+	Eventually(t, "the test's pods to go", func() error {
+		pods, err := n.Client.CoreV1().Pods(metav1.NamespaceDefault).List(context.Background(), metav1.ListOptions{})
+		if err == nil && len(pods.Items) > 0 {
+			return errors.New(describe(&pods.Items[0]))
+		}
+		return err
+	})
+	check(t, n.Client.CoreV1().Events(metav1.NamespaceDefault).DeleteCollection(context.Background(), metav1.DeleteOptions{}, metav1.ListOptions{}))
+	check(t, errors.Join(os.RemoveAll(n.RunDir), os.RemoveAll(filepath.Join(n.BinDir, netconf.Type))))
+}
+
+func (n *Node) describeIfFailed(t testing.TB) {
+	if !t.Failed() {
+		return
+	}
+	for _, args := range [][]string{
+		{"kubectl", "get", "pods", "--all-namespaces", "-o", "wide"},
+		{"kubectl", "get", "events", "--field-selector", "type=Warning"},
+		{"kubectl", "logs", "-n", Namespace, "-l", "k8s-app=istio-cni-node", "--tail", "40"},
+		{"tail", "-n", "10", "/var/run/istio-cni/" + netconf.LogFile},
+	} {
+		t.Logf("%s: %v", strings.Join(args, " "), n.Try(append([]string{"timeout", "20"}, args...)...))
+	}
+}

@@ -1,0 +1,214 @@
+// Package testnode runs a real one-node, dual-stack Kubernetes for tests: etcd, the API server, the
+// controller manager, the scheduler, the kubelet, containerd, runc, and ptp as the primary CNI.
+//
+// It lives in its own network, mount, PID, UTS, IPC and cgroup namespaces, so several can run at once
+// and no packet leaves it. It sees the machine's files, except that /etc, /opt, /run, /var/lib and
+// /var/log are its own. It has no kube-proxy and no DNS: only the kubernetes Service works.
+//
+// It is proven on cgroup v1 and hybrid machines. Its path for cgroup v2 is written but untested.
+package testnode
+
+import (
+	"bufio"
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"net/http"
+	"net/url"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"slices"
+	"strings"
+	"sync"
+	"syscall"
+	"testing"
+
+	"github.com/containernetworking/plugins/pkg/ns"
+	"k8s.io/client-go/kubernetes"
+	"k8s.io/client-go/rest"
+	"k8s.io/client-go/tools/clientcmd"
+
+	"github.com/mesh-capture/istio-cni/internal/testutil/testenv"
+)
+
+// The node's name and addresses. Pods get 198.51.100.0/24 and 2001:db8:2::/64.
+const (
+	Name = "node"
+	IP4  = "192.0.2.1"
+	IP6  = "2001:db8:1::1"
+
+	apiService = "203.0.113.1"
+	pluginDir  = "/usr/lib/cni"
+)
+
+// Node is a running node. Its paths are as the test sees them.
+type Node struct {
+	// Client and Config are an administrator's, and reach the API server from outside the node.
+	Client kubernetes.Interface
+	Config *rest.Config
+	// Kubeconfig is an administrator's. It works only inside the node, where it is the default.
+	Kubeconfig string
+	// Dir holds the node's state; each daemon's log is in its log directory.
+	Dir string
+	// NetDir, BinDir and RunDir are the node's /etc/cni/net.d, /opt/cni/bin and /var/run/istio-cni.
+	NetDir, BinDir, RunDir string
+
+	pid    string // of the node's init
+	repo   string
+	env    []string
+	loaded sync.Map // image name -> struct{}
+	stop   func() error
+}
+
+// Start runs a node for one test. It skips the test on a machine that cannot run one, saying why.
+func Start(t testing.TB) *Node {
+	t.Helper()
+	n := start(t)
+	t.Cleanup(func() {
+		n.describeIfFailed(t)
+		check(t, n.stop())
+	})
+	return n
+}
+
+var shared struct {
+	inMain bool
+	node   *Node
+}
+
+// Shared returns the package's one node, for tests that do not run in parallel; TestMain must call
+// Main. Each test finds it with no pods, nothing installed, and only the primary's file in NetDir.
+func Shared(t testing.TB) *Node {
+	t.Helper()
+	if !shared.inMain {
+		t.Fatal("testnode.Shared needs: func TestMain(m *testing.M) { os.Exit(testnode.Main(m)) }")
+	}
+	if shared.node == nil {
+		shared.node = start(t)
+	}
+	n := shared.node
+	t.Cleanup(func() {
+		n.describeIfFailed(t)
+		shared.node = nil // if it cannot be reset, the next test gets a new one
+		defer func() {
+			if shared.node == nil {
+				check(t, n.stop())
+			}
+		}()
+		n.reset(t)
+		shared.node = n
+	})
+	return n
+}
+
+// Main runs a package's tests, removes the shared node, and returns the exit code.
+func Main(m *testing.M) int {
+	shared.inMain = true
+	code := m.Run()
+	if shared.node != nil {
+		if err := shared.node.stop(); err != nil {
+			fmt.Fprintln(os.Stderr, err)
+			return 1
+		}
+	}
+	return code
+}
+
+// requirements skips the test unless this machine can run a node, and returns the node's PATH.
+func requirements(t testing.TB) string {
+	t.Helper()
+	testenv.Root(t)
+	path := []string{filepath.Join(testenv.ToolsDir(), "k8s", "bin"), "/usr/sbin", "/usr/bin", "/sbin", "/bin"}
+	for _, program := range []string{
+		"etcd", "kube-apiserver", "kube-controller-manager", "kube-scheduler", "kubelet", "kubectl", "helm",
+		"containerd", "ctr", "runc", "iptables", "ip", "unshare", "nsenter", "busybox", pluginDir + "/ptp",
+	} {
+		if dir := filepath.Dir(testenv.Program(t, program)); !strings.Contains(program, "/") && !slices.Contains(path, dir) {
+			path = append(path, dir)
+		}
+	}
+	for _, need := range []struct{ what, probe string }{
+		{"namespaces of its own", "true"},
+		{"IPv6", "test -d /proc/sys/net/ipv6"},
+		{"overlayfs", "grep -qw overlay /proc/filesystems || modprobe --dry-run overlay"},
+		{"writable cgroups", "test -w /sys/fs/cgroup/memory/cgroup.procs -o -w /sys/fs/cgroup/cgroup.procs"},
+	} {
+		cmd := exec.Command("unshare", "--net", "--mount", "--pid", "--uts", "--ipc", "--cgroup", "--fork", "sh", "-c", need.probe)
+		if out, err := cmd.CombinedOutput(); err != nil {
+			testenv.Skip(t, fmt.Sprintf("a test node needs %s; use a virtual machine or a privileged container (%v %s)", need.what, err, bytes.TrimSpace(out)))
+		}
+	}
+	return strings.Join(path, ":")
+}
+
+func start(t testing.TB) *Node {
+	t.Helper()
+	path := requirements(t)
+	// Not TMPDIR: that may lie in a directory that the node replaces.
+	dir, err := os.MkdirTemp("/tmp", "testnode-")
+	check(t, err)
+	n := &Node{
+		Dir: dir, NetDir: filepath.Join(dir, "net.d"), BinDir: filepath.Join(dir, "cni-bin"),
+		Kubeconfig: filepath.Join(dir, "admin.conf"), repo: testenv.RepoRoot(t),
+		stop: func() error { return os.RemoveAll(dir) },
+	}
+	n.env = []string{"PATH=" + path, "HOME=" + dir, "KUBECONFIG=" + n.Kubeconfig}
+	defer func() {
+		if n.Client == nil {
+			check(t, n.stop())
+		}
+	}()
+	n.writeFiles(t)
+
+	var stderr bytes.Buffer
+	cmd := exec.Command("bash", "node.sh")
+	cmd.Dir, cmd.Stderr = dir, &stderr
+	cmd.Env = append([]string{"NODE=" + Name, "IP4=" + IP4, "IP6=" + IP6, "API_SERVICE=" + apiService}, n.env...)
+	cmd.SysProcAttr = &syscall.SysProcAttr{Setsid: true} // to outlive a Ctrl-C and clean up after it
+	lifeline, err := cmd.StdinPipe()
+	check(t, err)
+	stdout, err := cmd.StdoutPipe()
+	check(t, err)
+	check(t, cmd.Start())
+	n.stop = func() error {
+		if err := errors.Join(lifeline.Close(), cmd.Wait()); err != nil {
+			return fmt.Errorf("the test node failed: %w\n%s", err, &stderr)
+		}
+		return nil
+	}
+	line, err := bufio.NewReader(stdout).ReadString('\n')
+	if err != nil {
+		t.Fatal("the test node did not start")
+	}
+	n.pid = strings.TrimSpace(line)
+	n.RunDir = "/proc/" + n.pid + "/root/run/istio-cni"
+
+	n.Config, err = clientcmd.BuildConfigFromFlags("", n.Kubeconfig)
+	check(t, err)
+	n.Config.Dial, n.Config.QPS = n.Dial, -1
+	n.Config.Proxy = func(*http.Request) (*url.URL, error) { return nil, nil }
+	n.Config.WarningHandler = rest.NoWarnings{}
+	client, err := kubernetes.NewForConfig(n.Config)
+	check(t, err)
+	n.Client = client
+	return n
+}
+
+// Dial connects from the node's network namespace to a literal address.
+func (n *Node) Dial(ctx context.Context, network, address string) (conn net.Conn, err error) {
+	err = ns.WithNetNSPath("/proc/"+n.pid+"/ns/net", func(ns.NetNS) error {
+		conn, err = new(net.Dialer).DialContext(ctx, network, address)
+		return err
+	})
+	return conn, err
+}
+
+func check(t testing.TB, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
+	}
+}
