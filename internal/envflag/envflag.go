@@ -8,6 +8,8 @@ import (
 	"strings"
 
 	"github.com/spf13/pflag"
+
+	"github.com/mesh-capture/istio-cni/internal/remedy"
 )
 
 // Name is a flag's variable: upper case, with _ for -.
@@ -36,7 +38,7 @@ func Fill(f *pflag.Flag, variable string, lookup func(string) (string, bool)) er
 		return nil
 	}
 	if f.Value.Set(text) != nil {
-		return fmt.Errorf("variable %s: %q is not a valid %s; write it like %s", variable, text, f.Value.Type(), example(f))
+		return remedy.Wrap(fmt.Errorf("variable %s: %q is not a valid %s", variable, text, f.Value.Type()), "write it like %s", example(f))
 	}
 	f.Changed = true
 	return nil

@@ -12,6 +12,8 @@ import (
 	"strings"
 
 	"github.com/spf13/pflag"
+
+	"github.com/mesh-capture/istio-cni/internal/remedy"
 )
 
 // Options holds the log flags as they were typed.
@@ -56,7 +58,7 @@ func parseLevels(flag, text string) (levels, error) {
 		}
 		index := slices.Index(levelNames, strings.ToLower(strings.TrimSpace(name)))
 		if index < 0 {
-			return nil, fmt.Errorf("--%s: %q has no known level; use one of %s, like default:info", flag, item, strings.Join(levelNames, ", "))
+			return nil, remedy.Wrap(fmt.Errorf("--%s: %q has no known level", flag, item), "use one of %s, like default:info", strings.Join(levelNames, ", "))
 		}
 		parsed = append(parsed, scopeLevel{strings.TrimSpace(scope), index})
 	}
@@ -110,7 +112,8 @@ func (o *Options) Open(stdout, stderr io.Writer) (*Loggers, error) {
 		default:
 			file, err := os.OpenFile(target, os.O_WRONLY|os.O_APPEND|os.O_CREATE, 0o600)
 			if err != nil {
-				return nil, fmt.Errorf("--log_target: %w; name stdout, stderr or a writable file", err)
+				return nil, remedy.Wrap(fmt.Errorf("--log_target: %w", err),
+					"name stdout, stderr or a writable file")
 			}
 			targets = append(targets, file)
 		}

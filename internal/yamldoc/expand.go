@@ -1,6 +1,7 @@
 package yamldoc
 
 import (
+	"fmt"
 	"strings"
 
 	"go.yaml.in/yaml/v3"
@@ -15,7 +16,7 @@ type expander struct {
 // expand copies node. via is the outermost alias that led to it, if any.
 func (e *expander) expand(node *yaml.Node, depth int, via *yaml.Node) (*yaml.Node, error) {
 	if depth > MaxDepth {
-		return nil, Errorf(e.file, node, "nests deeper than the limit of %d levels; check for an alias that refers to itself", MaxDepth)
+		return nil, &Error{e.file, node.Line, fmt.Sprintf("nests deeper than the limit of %d levels", MaxDepth), "check for an alias that refers to itself"}
 	}
 	if node.Kind == yaml.AliasNode {
 		if via == nil {
@@ -28,8 +29,9 @@ func (e *expander) expand(node *yaml.Node, depth int, via *yaml.Node) (*yaml.Nod
 	if via != nil {
 		out.HeadComment, out.LineComment, out.FootComment = "", "", ""
 		e.aliasNodes++
-		if e.aliasBytes += len(node.Value); e.aliasNodes > MaxAliasNodes || e.aliasBytes > MaxBytes {
-			return nil, Errorf(e.file, via, "aliases expand past the limit of %d values or %d MiB; use fewer of them", MaxAliasNodes, MaxBytes>>20)
+		e.aliasBytes += len(node.Value)
+		if e.aliasNodes > MaxAliasNodes || e.aliasBytes > MaxBytes {
+			return nil, &Error{e.file, via.Line, fmt.Sprintf("aliases expand past the limit of %d values or %d MiB", MaxAliasNodes, MaxBytes>>20), "use fewer of them"}
 		}
 	}
 	for _, child := range node.Content {
@@ -41,29 +43,29 @@ func (e *expander) expand(node *yaml.Node, depth int, via *yaml.Node) (*yaml.Nod
 	}
 	// YAML takes such a space for a letter, so an indented key moves up a level, and "key: value" becomes one word.
 	if out.Style == 0 && strings.Contains(out.Value, "\u00a0") && (strings.HasPrefix(out.Value, "\u00a0") || nbspAfterKey.MatchString(out.Value)) {
-		return nil, &Error{e.file, node.Line, noBreakSpace}
+		return nil, noBreakSpace(e.file, node.Line)
 	}
 	if out.Kind == yaml.MappingNode {
-		return &out, e.settleKeys(&out)
+		return &out, e.resolveKeys(&out)
 	}
 	return &out, nil
 }
 
-// settleKeys refuses bad and repeated keys, and replaces each << with the entries that the map lacks.
-func (e *expander) settleKeys(m *yaml.Node) error {
+// resolveKeys refuses bad and repeated keys, and replaces each << with the entries that the map lacks.
+func (e *expander) resolveKeys(m *yaml.Node) error {
 	lines := make(map[string]int, len(m.Content)/2)
 	var entries, inherited []*yaml.Node
 	for key, value := range Entries(m) {
 		first, repeated := lines[key.Value]
 		switch {
 		case key.Kind != yaml.ScalarNode:
-			return Errorf(e.file, key, "a key must be plain text; if this is a template's {{ }}, render the template first")
+			return &Error{e.file, key.Line, "a key must be plain text", "if this is a template's {{ }}, render the template first"}
 		case key.ShortTag() == "!!merge" && value.Kind == yaml.SequenceNode:
 			inherited = append(inherited, value.Content...)
 		case key.ShortTag() == "!!merge":
 			inherited = append(inherited, value)
 		case repeated:
-			return Errorf(e.file, key, "duplicate key %q, first on line %d; merge the two, or put --- between two documents", key.Value, first)
+			return &Error{e.file, key.Line, fmt.Sprintf("duplicate key %q, first on line %d", key.Value, first), "merge the two, or put --- between two documents"}
 		default:
 			lines[key.Value] = key.Line
 			entries = append(entries, key, value)

@@ -15,7 +15,7 @@ func plainText(name string, data []byte) ([]byte, error) {
 	if order, wide := utf16Order(data); wide {
 		var err error
 		if data, err = unicode.UTF16(order, unicode.IgnoreBOM).NewDecoder().Bytes(data); err != nil {
-			return nil, &Error{File: name, Message: "is not valid UTF-16; save it as UTF-8"}
+			return nil, &Error{File: name, Message: "is not valid UTF-16", Remedy: "save it as UTF-8"}
 		}
 	}
 	data = bytes.ReplaceAll(data, []byte("\r\n"), []byte("\n"))
@@ -30,9 +30,9 @@ func plainText(name string, data []byte) ([]byte, error) {
 		case r == '\n':
 			line++
 		case r == utf8.RuneError && size == 1:
-			return nil, &Error{name, line, fmt.Sprintf("byte 0x%02X is not UTF-8; save the file as UTF-8", rest[0])}
+			return nil, &Error{name, line, fmt.Sprintf("byte 0x%02X is not UTF-8", rest[0]), "save the file as UTF-8"}
 		case r < ' ' && r != '\t':
-			return nil, &Error{name, line, fmt.Sprintf("holds the control character %U; remove it, or check that this is a text file", r)}
+			return nil, &Error{name, line, fmt.Sprintf("holds the control character %U", r), "remove it, or check that this is a text file"}
 		}
 		rest = rest[size:]
 	}

@@ -14,6 +14,8 @@ import (
 	"strings"
 
 	"go.yaml.in/yaml/v3"
+
+	"github.com/mesh-capture/istio-cni/internal/remedy"
 )
 
 // The limits on one file.
@@ -29,18 +31,27 @@ type Error struct {
 	File    string
 	Line    int
 	Message string
+	// Remedy says what to do about it. It is empty if the message makes that obvious.
+	Remedy string
 }
 
-func (e *Error) Error() string {
-	if e.Line == 0 {
-		return e.File + ": " + e.Message
+func (e *Error) Error() string { return e.Unwrap().Error() }
+
+// Unwrap returns the fault as a cause and its remedy, for remedy.Split.
+func (e *Error) Unwrap() error {
+	place := e.File
+	if e.Line != 0 {
+		place += ":" + strconv.Itoa(e.Line)
 	}
-	return fmt.Sprintf("%s:%d: %s", e.File, e.Line, e.Message)
+	if e.Remedy == "" {
+		return errors.New(place + ": " + e.Message)
+	}
+	return remedy.New(place+": "+e.Message, e.Remedy)
 }
 
 // Errorf returns an Error at the node's line.
 func Errorf(file string, at *yaml.Node, format string, args ...any) error {
-	return &Error{file, at.Line, fmt.Sprintf(format, args...)}
+	return &Error{File: file, Line: at.Line, Message: fmt.Sprintf(format, args...)}
 }
 
 // Name is what messages call the file at path, where "-" is standard input.
@@ -73,7 +84,7 @@ func ReadFile(path string, stdin io.Reader) ([]byte, error) {
 }
 
 func tooLarge(name string) error {
-	return &Error{File: name, Message: fmt.Sprintf("is larger than the limit of %d MiB; split it, or check that it is the right file", MaxBytes>>20)}
+	return &Error{File: name, Message: fmt.Sprintf("is larger than the limit of %d MiB", MaxBytes>>20), Remedy: "split it, or check that it is the right file"}
 }
 
 // Parse returns the top node of each document that is not empty. Errors are of type *Error and carry name.
@@ -131,7 +142,9 @@ var (
 	bareStar      = regexp.MustCompile(`[:-] +\*\s*(#.*)?$`)
 )
 
-const noBreakSpace = "this line has a no-break space (U+00A0), as in text copied from a web page; use plain spaces"
+func noBreakSpace(file string, line int) error {
+	return &Error{file, line, "this line has a no-break space (U+00A0), as in text copied from a web page", "use plain spaces"}
+}
 
 // syntaxError rewords the parser's message. Its line is often where the enclosing value began, so the
 // usual culprits are looked for from there on.
@@ -152,19 +165,17 @@ func syntaxError(name string, text []byte, err error) error {
 	anchor := unknownAnchor.FindStringSubmatch(message)
 	switch {
 	case (strings.Contains(message, "tab character") || strings.Contains(message, "cannot start any token")) && find(tabIndent):
-		message = "this line is indented with a tab, which YAML forbids; use spaces"
+		return &Error{name, line, "this line is indented with a tab, which YAML forbids", "use spaces"}
 	case strings.Contains(message, "expected alphabetic or numeric") && find(bareStar):
-		message = `a bare * starts an alias in YAML; write "*" in quotes`
+		return &Error{name, line, "a bare * starts an alias in YAML", `write "*" in quotes`}
 	case strings.Contains(message, "cannot start any token") && find(codeFence):
-		message = "this line is a Markdown code fence; remove it and its partner"
+		return &Error{name, line, "this line is a Markdown code fence", "remove it and its partner"}
 	case slices.ContainsFunc(lines[:min(line+1, len(lines))], nbspAfterKey.MatchString):
-		line, message = slices.IndexFunc(lines, nbspAfterKey.MatchString)+1, noBreakSpace
+		return noBreakSpace(name, slices.IndexFunc(lines, nbspAfterKey.MatchString)+1)
 	case anchor != nil && find(regexp.MustCompile(`\*`+regexp.QuoteMeta(anchor[1]))):
-		message = fmt.Sprintf("no anchor &%s comes before this alias; define it, or quote the value", anchor[1])
-	default:
-		message = "not valid YAML or JSON: " + message + "; check the indentation and quotes from this line on"
+		return &Error{name, line, fmt.Sprintf("no anchor &%s comes before this alias", anchor[1]), "define it, or quote the value"}
 	}
-	return &Error{name, line, message}
+	return &Error{name, line, "not valid YAML or JSON: " + message, "check the indentation and quotes from this line on"}
 }
 
 // Write writes the documents as YAML, with their comments.

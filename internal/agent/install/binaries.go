@@ -12,6 +12,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/mesh-capture/istio-cni/internal/cni/netconf"
+	"github.com/mesh-capture/istio-cni/internal/remedy"
 )
 
 // stamp changes whenever a file does, so a program that was compared once is not read again.
@@ -40,7 +41,8 @@ func (c Config) programs() ([]string, error) {
 		err = fmt.Errorf("%s has no %s", c.SourceDir, netconf.Type)
 	}
 	if err != nil {
-		return nil, fmt.Errorf("find the plugin to install: %w; run the install-cni image, with nothing mounted over that directory", err)
+		return nil, remedy.Wrap(fmt.Errorf("find the plugin to install: %w", err),
+			"run the install-cni image, with nothing mounted over that directory")
 	}
 	return names, nil
 }

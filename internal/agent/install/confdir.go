@@ -11,6 +11,7 @@ import (
 	"strings"
 
 	"github.com/mesh-capture/istio-cni/internal/cni/conflist"
+	"github.com/mesh-capture/istio-cni/internal/remedy"
 )
 
 const maxLinks = 16
@@ -26,7 +27,8 @@ type ConfFile struct {
 func (c Config) ReadConfDir() ([]ConfFile, error) {
 	listing, err := os.ReadDir(c.ConfDir)
 	if err != nil {
-		return nil, fmt.Errorf("read the CNI configuration directory: %w; mount the node's there", err)
+		return nil, remedy.Wrap(fmt.Errorf("read the CNI configuration directory: %w", err),
+			"mount the node's there")
 	}
 	var files []ConfFile
 	for _, item := range listing {
@@ -89,17 +91,21 @@ func (c Config) Primary(files []ConfFile) (ConfFile, error) {
 			at = slices.IndexFunc(others, func(f ConfFile) bool { return conflist.Stem(f.Name) == conflist.Stem(c.ConfName) })
 		}
 		if at < 0 {
-			return ConfFile{}, fmt.Errorf("waiting for the primary CNI to write %s; if it uses another name, correct or clear cniConfFileName", c.hostPath(c.ConfName))
+			return ConfFile{}, remedy.Wrap(fmt.Errorf("waiting for the primary CNI to write %s", c.hostPath(c.ConfName)),
+				"if it uses another name, correct or clear cniConfFileName")
 		}
 	}
 	if len(others) == 0 {
-		return ConfFile{}, fmt.Errorf("waiting for the primary CNI to write its configuration in %s; if this node keeps it elsewhere, set cniConfDir or platform", c.HostConfDir)
+		return ConfFile{}, remedy.Wrap(fmt.Errorf("waiting for the primary CNI to write its configuration in %s", c.HostConfDir),
+			"if this node keeps it elsewhere, set cniConfDir or platform")
 	}
 	switch primary := others[at]; primary.Kind {
 	case conflist.Damaged:
-		return primary, fmt.Errorf("%s is left alone because it cannot be loaded: %w; restart the primary CNI to have it rewritten, or remove it", c.hostPath(primary.Name), primary.Err)
+		return primary, remedy.Wrap(fmt.Errorf("%s is left alone because it cannot be loaded: %w", c.hostPath(primary.Name), primary.Err),
+			"restart the primary CNI to have it rewritten, or remove it")
 	case conflist.Multus:
-		return primary, fmt.Errorf("%s is left alone because it is Multus's own; install with chained=false, provider=multus", c.hostPath(primary.Name))
+		return primary, remedy.Wrap(fmt.Errorf("%s is left alone because it is Multus's own", c.hostPath(primary.Name)),
+			"install with chained=false, provider=multus")
 	default:
 		return primary, nil
 	}

@@ -6,6 +6,8 @@ import (
 	"fmt"
 	"log/slog"
 	"time"
+
+	"github.com/mesh-capture/istio-cni/internal/remedy"
 )
 
 const (
@@ -16,7 +18,7 @@ const (
 )
 
 // ErrDismissed ends Run when the uninstall command wants the node.
-var ErrDismissed = errors.New("install-cni uninstall was run on this node; delete this pod to install again")
+var ErrDismissed = remedy.New("install-cni uninstall was run on this node", "delete this pod to install again")
 
 // Installer makes a node match a Config. Its caller holds the Lock.
 type Installer struct {
@@ -111,8 +113,8 @@ func (in *Installer) syncEntry() (stage Stage, err error) {
 
 func (in *Installer) contested(retry time.Duration) error {
 	in.again = min(in.again, retry)
-	return fmt.Errorf("another program keeps removing the entry from %s, so the agent is backing off and new pods may not be captured; "+
-		"if the primary CNI is Cilium, set its cni.exclusive=false", in.config.HostConfDir)
+	return remedy.Wrap(fmt.Errorf("another program keeps removing the entry from %s, so the agent is backing off and new pods may not be captured", in.config.HostConfDir),
+		"if the primary CNI is Cilium, set its cni.exclusive=false")
 }
 
 func (in *Installer) apply(ch change) error {

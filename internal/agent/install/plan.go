@@ -9,6 +9,7 @@ import (
 
 	"github.com/mesh-capture/istio-cni/internal/cni/conflist"
 	"github.com/mesh-capture/istio-cni/internal/cni/netconf"
+	"github.com/mesh-capture/istio-cni/internal/remedy"
 )
 
 type action int
@@ -121,7 +122,8 @@ func (c Config) own(name string, content []byte, files []ConfFile) (*change, err
 		f := files[at]
 		mangled := f.Kind == conflist.Damaged && f.Data != nil && strings.Contains(name, netconf.Type)
 		if !f.Ours() && !mangled {
-			return nil, fmt.Errorf("%s is left alone because it is not ours; give cniConfFileName a name of its own, or set chained=true to join that network", c.hostPath(name))
+			return nil, remedy.Wrap(fmt.Errorf("%s is left alone because it is not ours", c.hostPath(name)),
+				"give cniConfFileName a name of its own, or set chained=true to join that network")
 		}
 		ch.path = f.Path
 	}

@@ -12,6 +12,7 @@ import (
 	"github.com/mesh-capture/istio-cni/internal/cni/agentapi"
 	"github.com/mesh-capture/istio-cni/internal/cni/conflist"
 	"github.com/mesh-capture/istio-cni/internal/cni/netconf"
+	"github.com/mesh-capture/istio-cni/internal/remedy"
 )
 
 // Evict takes the Lock, asking a running agent to give it up and to install nothing more.
@@ -27,7 +28,7 @@ func Evict(ctx context.Context, c Config) (io.Closer, error) {
 		}
 	})
 	if errors.Is(err, context.DeadlineExceeded) {
-		return nil, errors.Join(fmt.Errorf("the node's agent does not let go of %s; stop it and run this again", c.Entry.RunDir), asking)
+		return nil, errors.Join(remedy.Wrap(fmt.Errorf("the node's agent does not let go of %s", c.Entry.RunDir), "stop it and run this again"), asking)
 	}
 	return lock, err
 }
@@ -76,7 +77,8 @@ func (c Config) removeEntries(done func(what string)) error {
 	}
 	for _, f := range files {
 		if f.Kind == conflist.Damaged && len(f.Entries) == 0 && bytes.Contains(f.Data, []byte(`"`+netconf.Type+`"`)) {
-			errs = append(errs, fmt.Errorf("%s names %s but cannot be loaded: %w; mend or remove it, then run install-cni uninstall", filepath.Join(c.ConfDir, f.Name), netconf.Type, f.Err))
+			cause := fmt.Errorf("%s names %s but cannot be loaded: %w", filepath.Join(c.ConfDir, f.Name), netconf.Type, f.Err)
+			errs = append(errs, remedy.Wrap(cause, "mend or remove it, then run install-cni uninstall"))
 		}
 	}
 	return errors.Join(errs...)

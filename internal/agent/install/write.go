@@ -12,6 +12,8 @@ import (
 	"syscall"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/mesh-capture/istio-cni/internal/remedy"
 )
 
 // tempName matches what writeTemp makes. The extension hides it from runtimes, and the last part tells
@@ -106,12 +108,16 @@ func writeError(path string, err error) error {
 	if !errors.As(err, &errno) {
 		return fmt.Errorf("write %s: %w", path, err)
 	}
-	remedy := map[syscall.Errno]string{
-		unix.ENOSPC: "; free some space on the node's disk",
-		unix.EDQUOT: "; free some space on the node's disk",
-		unix.EROFS:  "; mount it writable, or set cniBinDir, cniConfDir or platform to where this node keeps its CNI files",
-		unix.EACCES: "; run as root with DAC_OVERRIDE, and on an SELinux node set seLinuxOptions.type=spc_t",
-		unix.ENOENT: "; mount the node's directory there, or restart this pod if the directory was replaced",
+	cause := fmt.Errorf("write %s: %w (nothing was changed)", path, errno)
+	advice, known := map[syscall.Errno]string{
+		unix.ENOSPC: "free some space on the node's disk",
+		unix.EDQUOT: "free some space on the node's disk",
+		unix.EROFS:  "mount it writable, or set cniBinDir, cniConfDir or platform to where this node keeps its CNI files",
+		unix.EACCES: "run as root with DAC_OVERRIDE, and on an SELinux node set seLinuxOptions.type=spc_t",
+		unix.ENOENT: "mount the node's directory there, or restart this pod if the directory was replaced",
 	}[errno]
-	return fmt.Errorf("write %s: %w (nothing was changed)%s", path, errno, remedy)
+	if !known {
+		return cause
+	}
+	return &remedy.Error{Cause: cause, Remedy: advice}
 }

@@ -20,6 +20,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/mesh-capture/istio-cni/internal/mesh"
+	"github.com/mesh-capture/istio-cni/internal/remedy"
 )
 
 // ErrNone means that no process of the pod is in a namespace of its own, as before it starts.
@@ -48,7 +49,8 @@ type Index struct {
 func Scan(procDir string) (*Index, error) {
 	var host unix.Stat_t
 	if err := unix.Stat(filepath.Join(procDir, "1/ns/net"), &host); err != nil {
-		return nil, fmt.Errorf("the node's processes cannot be seen in %s: %w; repair.repairPods=true mounts them and grants SYS_PTRACE", procDir, err)
+		return nil, remedy.Wrap(fmt.Errorf("the node's processes cannot be seen in %s: %w", procDir, err),
+			"repair.repairPods=true mounts them and grants SYS_PTRACE")
 	}
 	listing, err := os.ReadDir(procDir)
 	if err != nil {

@@ -9,6 +9,8 @@ import (
 	"path/filepath"
 	"strings"
 	"time"
+
+	"github.com/mesh-capture/istio-cni/internal/remedy"
 )
 
 // Names on the node.
@@ -73,7 +75,8 @@ func Parse(data []byte) (Entry, error) {
 		} `json:"kubernetes"`
 	}
 	if err := json.Unmarshal(data, &both); err != nil {
-		return Entry{}, fmt.Errorf("the %s entry in the node's CNI configuration is malformed: %w; restart the node's istio-cni-node pod to rewrite it", Type, err)
+		return Entry{}, remedy.Wrap(fmt.Errorf("the %s entry in the node's CNI configuration is malformed: %w", Type, err),
+			"restart the node's istio-cni-node pod to rewrite it")
 	}
 	e := both.Entry
 	if e.RunDir == "" && both.LogSocket != "" {
@@ -96,7 +99,8 @@ func (e Entry) Timeout() (time.Duration, error) {
 	}
 	timeout, err := time.ParseDuration(strings.TrimSpace(e.LookupTimeout))
 	if err != nil || timeout <= 0 {
-		return 0, fmt.Errorf("pod_lookup_timeout in the %s entry: %q is not a positive duration; write it like 10s", Type, e.LookupTimeout)
+		return 0, remedy.Wrap(fmt.Errorf("pod_lookup_timeout in the %s entry: %q is not a positive duration", Type, e.LookupTimeout),
+			"write it like 10s")
 	}
 	return timeout, nil
 }

@@ -13,6 +13,7 @@ import (
 
 	"github.com/mesh-capture/istio-cni/internal/cni/agentapi"
 	"github.com/mesh-capture/istio-cni/internal/mesh"
+	"github.com/mesh-capture/istio-cni/internal/remedy"
 	"github.com/mesh-capture/istio-cni/internal/version"
 )
 
@@ -27,17 +28,20 @@ type Refusal struct {
 	status, kubeconfig string
 }
 
-func (r *Refusal) Error() string {
-	advice := "; check its health"
+func (r *Refusal) Error() string { return r.Unwrap().Error() }
+
+// Unwrap returns the refusal as a cause and a remedy, for remedy.Split.
+func (r *Refusal) Unwrap() error {
+	cause := "the API server answered " + r.status
 	switch r.Code {
 	case http.StatusUnauthorized:
-		advice = " to the token in " + r.kubeconfig + "; " + agentRemedy
+		return remedy.New(cause+" to the token in "+r.kubeconfig, agentRemedy)
 	case http.StatusForbidden:
-		advice = "; give the istio-cni service account get on pods"
+		return remedy.New(cause, "give the istio-cni service account get on pods")
 	case http.StatusNotFound:
-		advice = "; if the pod was just deleted, nothing needs doing"
+		return remedy.New(cause, "if the pod was just deleted, nothing needs doing")
 	}
-	return "the API server answered " + r.status + advice
+	return remedy.New(cause, "check its health")
 }
 
 // Get makes one attempt. It reads the kubeconfig anew, since the agent may have just replaced it.
@@ -46,7 +50,7 @@ func Get(ctx context.Context, kubeconfig string, ref agentapi.PodRef) (mesh.Pod,
 	var pod mesh.Pod
 	cred, err := loadCredential(kubeconfig)
 	if err != nil {
-		return pod, fmt.Errorf("no usable kubeconfig: %w; %s", err, agentRemedy)
+		return pod, remedy.Wrap(fmt.Errorf("no usable kubeconfig: %w", err), agentRemedy)
 	}
 	address := cred.server + "/api/v1/namespaces/" + url.PathEscape(ref.Namespace) + "/pods/" + url.PathEscape(ref.Name)
 	// The server's cache spares etcd a read. It may lag, but with a UID a lag cannot give the wrong pod.
@@ -55,7 +59,7 @@ func Get(ctx context.Context, kubeconfig string, ref agentapi.PodRef) (mesh.Pod,
 	}
 	request, err := http.NewRequestWithContext(ctx, http.MethodGet, address, nil)
 	if err != nil {
-		return pod, fmt.Errorf("no usable kubeconfig: %w; %s", err, agentRemedy)
+		return pod, remedy.Wrap(fmt.Errorf("no usable kubeconfig: %w", err), agentRemedy)
 	}
 	request.Header.Set("Accept", "application/json")
 	request.Header.Set("User-Agent", "istio-cni/"+version.Version)
@@ -73,13 +77,14 @@ func Get(ctx context.Context, kubeconfig string, ref agentapi.PodRef) (mesh.Pod,
 	const reachRemedy = "check that this node can reach it"
 	switch {
 	case errors.Is(err, context.DeadlineExceeded):
-		return pod, fmt.Errorf("the API server at %s timed out: %w; %s", cred.server, err, reachRemedy)
+		return pod, remedy.Wrap(fmt.Errorf("the API server at %s timed out: %w", cred.server, err), reachRemedy)
 	case err != nil:
-		return pod, fmt.Errorf("the API server at %s gave no answer: %w; %s", cred.server, err, reachRemedy)
+		return pod, remedy.Wrap(fmt.Errorf("the API server at %s gave no answer: %w", cred.server, err), reachRemedy)
 	case response.StatusCode != http.StatusOK:
 		return pod, &Refusal{response.StatusCode, response.Status, kubeconfig}
 	case !pod.Is(ref.UID):
-		return mesh.Pod{}, fmt.Errorf("the API server's pod of that name has UID %s, not %s; if the pod was just replaced, nothing needs doing", pod.Metadata.UID, ref.UID)
+		return mesh.Pod{}, remedy.Wrap(fmt.Errorf("the API server's pod of that name has UID %s, not %s", pod.Metadata.UID, ref.UID),
+			"if the pod was just replaced, nothing needs doing")
 	}
 	return pod, nil
 }

@@ -3,6 +3,7 @@
 package workload
 
 import (
+	"errors"
 	"fmt"
 	"strings"
 
@@ -33,7 +34,12 @@ func (t Template) String() string {
 func (t Template) Pod() (mesh.Pod, error) {
 	var pod mesh.Pod
 	if err := t.Node.Decode(&pod); err != nil {
-		return pod, fmt.Errorf("%s is not a valid pod: %s", t, strings.Join(strings.Fields(strings.TrimPrefix(err.Error(), "yaml: unmarshal errors:")), " "))
+		faults := []string{err.Error()}
+		if mistyped, ok := errors.AsType[*yaml.TypeError](err); ok {
+			faults = mistyped.Errors
+		}
+		oneLine := strings.Join(strings.Fields(strings.Join(faults, " ")), " ")
+		return pod, fmt.Errorf("%s is not a valid pod: %s", t, oneLine)
 	}
 	pod.Metadata.Namespace, pod.Metadata.Name = t.Namespace, t.Name
 	return pod, nil
