@@ -76,7 +76,7 @@ func (p *program) run(ctx context.Context) error {
 		return err
 	}
 	p.log = loggers.Scope("default")
-	if p.settings.redirectDNS && config.DNSServers.None() {
+	if p.settings.isOn(capture.DNSCapture) && config.DNSServers.None() {
 		p.log.Warn("DNS is not captured, because " + p.world.ResolvConf + " names no server; add --capture-all-dns")
 	}
 	if config.OwnerGroups.None() {

@@ -32,13 +32,13 @@ type Options struct {
 type Report struct {
 	Object string `json:"object"`
 	// Decision is captured, skipped or refused.
-	Decision string            `json:"decision"`
-	Reason   string            `json:"reason"`
-	Errors   []string          `json:"errors"`
-	Warnings []sidecar.Warning `json:"warnings"`
-	Summary  []Line            `json:"summary,omitempty"`
-	Trace    *Trace            `json:"trace,omitempty"`
-	Rules    string            `json:"rules,omitempty"`
+	Decision string                `json:"decision"`
+	Reason   string                `json:"reason"`
+	Errors   []string              `json:"errors"`
+	Warnings []sidecar.Warning     `json:"warnings"`
+	Summary  []sidecar.SummaryLine `json:"summary,omitempty"`
+	Trace    *Trace                `json:"trace,omitempty"`
+	Rules    string                `json:"rules,omitempty"`
 	hint     string
 }
 
@@ -78,7 +78,7 @@ func Explain(s Subject, o Options) Report {
 		return r
 	}
 	// What istio-init does is up to its arguments, so there is nothing true to say about a connection.
-	if _, selfServed := pod.Container(sidecar.InitContainer); o.Connection != nil && !selfServed {
+	if _, hasInitContainer := pod.Container(sidecar.InitContainer); o.Connection != nil && !hasInitContainer {
 		r.Trace = &Trace{Connection: o.Connection.String(), Verdict: capture.Direct, Why: "the pod is not captured"}
 	}
 	return r
@@ -90,10 +90,10 @@ func (r *Report) describe(pod mesh.Pod, config capture.Config, addrs []netip.Add
 		families = []capture.Family{capture.IPv4, capture.IPv6}
 	}
 	rules := capture.Rules(config, families...)
-	r.Summary = summarize(pod, config, families, len(addrs) > 0)
+	r.Summary = sidecar.Summarize(pod, sidecar.Capture{Config: config, IPv6: slices.Contains(families, capture.IPv6), AddrsKnown: len(addrs) > 0})
 	if pod.SandboxedRuntime() {
-		r.Warnings = append(r.Warnings, sidecar.Warning{Reason: "SandboxedRuntime", Message: fmt.Sprintf(
-			"runtime class %s has its own network stack, which the plugin's rules do not reach; inject the pod with istio-init", pod.Spec.RuntimeClassName)})
+		r.Warnings = append(r.Warnings, sidecar.NewWarning("SandboxedRuntime",
+			"runtime class "+pod.Spec.RuntimeClassName+" has its own network stack, which the plugin's rules do not reach", "inject the pod with istio-init"))
 	}
 	if o.Connection != nil {
 		r.Trace = o.Connection.trace(pod, rules, addrs)

@@ -2,7 +2,6 @@ package sidecar
 
 import (
 	"encoding/json"
-	"errors"
 	"fmt"
 	"slices"
 	"strconv"
@@ -15,15 +14,15 @@ import (
 // Decision is what the plugin does with a pod.
 type Decision struct {
 	Capture bool
-	// Reason reads on from "captured, because" or "skipped, because".
+	// Reason completes the sentence "captured, because" or "skipped, because".
 	Reason string
 	// Config is set when Capture is.
 	Config capture.Config
 }
 
 const (
-	reasonNotInjected = "it has no " + Status + " annotation, so it was not injected"
-	reasonSelfServed  = "its " + InitContainer + " container writes its rules"
+	reasonNotInjected      = "it has no " + Status + " annotation, so it was not injected"
+	reasonHasInitContainer = "its " + InitContainer + " container writes its rules"
 )
 
 // Decide says whether the plugin captures the pod, and how. The caller checks the excluded namespaces.
@@ -53,7 +52,7 @@ func skipReason(p mesh.Pod) string {
 	case p.Spec.HostNetwork:
 		return "it uses the host's network"
 	case hasInit:
-		return reasonSelfServed
+		return reasonHasInitContainer
 	case injectErr == nil && !wanted:
 		return "its " + source + " " + Inject + " is false"
 	case !injected:
@@ -74,8 +73,8 @@ func modeIsNone(p mesh.Pod) bool {
 	return strings.EqualFold(strings.TrimSpace(p.Metadata.Annotations[InterceptionMode]), "NONE")
 }
 
-// SkipByAnnotations returns the reason to skip a pod where the annotations that a runtime sent
-// settle it, and otherwise the empty string.
+// SkipByAnnotations returns the reason to skip a pod, if the annotations that the runtime sent are
+// enough to tell. Otherwise it returns the empty string, and the whole pod has to be looked up.
 func SkipByAnnotations(annotations map[string]string) string {
 	// The kubelet adds this to every pod, so without it the map may be incomplete.
 	if _, whole := annotations["kubernetes.io/config.source"]; !whole {
@@ -89,46 +88,7 @@ func SkipByAnnotations(annotations map[string]string) string {
 		InitContainers []string `json:"initContainers"`
 	}
 	if json.Unmarshal([]byte(text), &status) == nil && slices.Contains(status.InitContainers, InitContainer) {
-		return reasonSelfServed
+		return reasonHasInitContainer
 	}
 	return ""
-}
-
-// proxyPorts are the proxy's status, health and metrics ports, which the kubelet and Prometheus call directly.
-var proxyPorts = []capture.PortRange{capture.Port(15020), capture.Port(15021), capture.Port(15090)}
-
-// Settings returns the Config that the pod has, or would have once injected. The error lists every bad setting.
-func Settings(p mesh.Pod) (capture.Config, error) {
-	c := capture.DefaultConfig()
-	c.InboundPorts.All, c.OutboundRanges.All = true, true
-	c.ExcludeOutboundPorts = []capture.PortRange{capture.Port(15020)}
-
-	var errs []error
-	for _, a := range annotationSettings {
-		key, value, present := annotation(p, a.setting)
-		if !present || key != a.key || key == InterceptionMode && modeIsNone(p) {
-			continue
-		}
-		if err := c.Set(a.setting, value); err != nil {
-			errs = append(errs, fmt.Errorf("annotation %s: %w", key, err))
-		}
-	}
-	c.ExcludeInboundPorts = append(c.ExcludeInboundPorts, proxyPorts...)
-
-	proxy, _ := p.Container(ProxyContainer)
-	setID := func(setting capture.Setting, id *int64) {
-		// A proxy that runs as root, as under TPROXY, must not exempt every root process.
-		if id == nil || *id == 0 {
-			return
-		}
-		if err := c.Set(setting, strconv.FormatInt(*id, 10)); err != nil {
-			errs = append(errs, fmt.Errorf("%s: %w", Source(p, setting), err))
-		}
-	}
-	setID(capture.ProxyUIDs, proxy.SecurityContext.RunAsUser)
-	setID(capture.ProxyGIDs, proxy.SecurityContext.RunAsGroup)
-	c.DNSServers.All = proxy.Enabled(envDNSCapture)
-	c.DropInvalid = proxy.Enabled(envDropInvalid)
-	c.DualStack = proxy.Enabled(envDualStack)
-	return c, errors.Join(errs...)
 }

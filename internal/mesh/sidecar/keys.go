@@ -4,9 +4,7 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/mesh-capture/istio-cni/internal/mesh"
 	"github.com/mesh-capture/istio-cni/internal/suggest"
-	"github.com/mesh-capture/istio-cni/pkg/capture"
 )
 
 const trafficPrefix = "traffic.sidecar.istio.io/"
@@ -27,68 +25,22 @@ const (
 	RerouteVirtualInterfaces = "istio.io/reroute-virtual-interfaces"
 )
 
-// The variables on the proxy's container that the plugin reads.
-const (
-	envDisableEnvoy = "DISABLE_ENVOY"
-	envDNSCapture   = "ISTIO_META_DNS_CAPTURE"
-	envDropInvalid  = "INVALID_DROP"
-	envDualStack    = "ISTIO_DUAL_STACK"
-)
+// envDisableEnvoy, on the proxy's container, means that there is no Envoy to send traffic to.
+const envDisableEnvoy = "DISABLE_ENVOY"
 
-var proxyVariables = []string{envDisableEnvoy, envDNSCapture, envDropInvalid, envDualStack}
+// settingKeys are the annotations that carry a setting, knownKeys are all that the plugin reads, and
+// proxyVariables are the variables that it reads on the proxy's container.
+var settingKeys, knownKeys, proxyVariables = declaredNames()
 
-var annotationSettings = []struct {
-	key     string
-	setting capture.Setting
-}{
-	{InterceptionMode, capture.InterceptionMode},
-	{IncludeInboundPorts, capture.InboundPorts},
-	{ExcludeInboundPorts, capture.ExcludeInboundPorts},
-	{IncludeOutboundIPRanges, capture.OutboundRanges},
-	{ExcludeOutboundIPRanges, capture.ExcludeOutboundRanges},
-	{IncludeOutboundPorts, capture.OutboundPorts},
-	{ExcludeOutboundPorts, capture.ExcludeOutboundPorts},
-	{ExcludeInterfaces, capture.ExcludeInterfaces},
-	{RerouteVirtualInterfaces, capture.VirtualInterfaces},
-	{KubevirtInterfaces, capture.VirtualInterfaces},
-}
-
-var knownKeys = []string{
-	Status, Inject, InterceptionMode, IncludeInboundPorts, ExcludeInboundPorts, IncludeOutboundIPRanges, ExcludeOutboundIPRanges,
-	IncludeOutboundPorts, ExcludeOutboundPorts, ExcludeInterfaces, KubevirtInterfaces, RerouteVirtualInterfaces,
-}
-
-// annotation returns the key and value that set a setting on this pod; the first key present wins.
-// With none present, the key is the one that the user should add.
-func annotation(p mesh.Pod, setting capture.Setting) (key, value string, present bool) {
-	for _, a := range annotationSettings {
-		if a.setting != setting {
-			continue
-		}
-		if value, ok := p.Metadata.Annotations[a.key]; ok {
-			return a.key, value, true
-		}
-		if key == "" {
-			key = a.key
+func declaredNames() (settingKeys, knownKeys, proxyVariables []string) {
+	proxyVariables = []string{envDisableEnvoy}
+	for _, d := range Declarations {
+		settingKeys = append(settingKeys, d.Annotations...)
+		if d.ProxyVariable != "" {
+			proxyVariables = append(proxyVariables, d.ProxyVariable)
 		}
 	}
-	return key, "", false
-}
-
-// Source names what controls a setting on this pod, in the user's terms. It is empty for a fixed one.
-func Source(p mesh.Pod, setting capture.Setting) string {
-	if key, _, present := annotation(p, setting); present {
-		return key
-	} else if key != "" {
-		return key + " (default)"
-	}
-	if source := map[capture.Setting]string{
-		capture.ProxyUIDs: "runAsUser", capture.ProxyGIDs: "runAsGroup",
-		capture.DNSCapture: envDNSCapture, capture.DropInvalid: envDropInvalid, capture.DualStack: envDualStack,
-	}[setting]; source != "" {
-		return source + " on " + ProxyContainer
-	}
-	return ""
+	return settingKeys, append([]string{Status, Inject}, settingKeys...), proxyVariables
 }
 
 // meantKey reports whether key looks like a misspelling of one of ours, and of which.
@@ -109,9 +61,9 @@ func meantKey(key string) (string, bool) {
 	} else if !strings.Contains(prefix, "istio") {
 		return "", false
 	}
-	for _, a := range annotationSettings {
-		if _, known, _ := strings.Cut(a.key, "/"); strings.EqualFold(name, known) {
-			return a.key, true
+	for _, known := range settingKeys {
+		if _, knownName, _ := strings.Cut(known, "/"); strings.EqualFold(name, knownName) {
+			return known, true
 		}
 	}
 	return "", false

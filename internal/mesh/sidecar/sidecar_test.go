@@ -21,6 +21,8 @@ func meshPod(edits ...func(*mesh.Pod)) mesh.Pod {
 	return p
 }
 
+const envDNSCapture, envDropInvalid, envDualStack = "ISTIO_META_DNS_CAPTURE", "INVALID_DROP", "ISTIO_DUAL_STACK"
+
 type edits = []func(*mesh.Pod)
 
 func annotate(key, value string) func(*mesh.Pod) {

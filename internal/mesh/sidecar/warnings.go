@@ -10,6 +10,7 @@ import (
 	"strings"
 
 	"github.com/mesh-capture/istio-cni/internal/mesh"
+	"github.com/mesh-capture/istio-cni/internal/remedy"
 	"github.com/mesh-capture/istio-cni/pkg/capture"
 )
 
@@ -24,21 +25,28 @@ const (
 
 // Warning is something about a pod that is allowed but is probably not what its author meant.
 type Warning struct {
-	Reason  string `json:"reason"`
+	Reason string `json:"reason"`
+	// Message is the whole text: Cause, then Remedy.
 	Message string `json:"message"`
+	Cause   string `json:"-"`
+	Remedy  string `json:"-"`
 }
 
-func warning(reason, format string, args ...any) Warning {
-	return Warning{reason, fmt.Sprintf(format, args...)}
+// NewWarning returns a warning with its Message filled in.
+func NewWarning(reason, cause, cure string) Warning {
+	return Warning{Reason: reason, Message: remedy.New(cause, cure).Error(), Cause: cause, Remedy: cure}
 }
 
-// Warnings lists them, in a stable order, for a pod that is captured or will be once injected. addrs
+// Err returns the warning as a *remedy.Error.
+func (w Warning) Err() error { return remedy.New(w.Cause, w.Remedy) }
+
+// Warnings lists, in a stable order, the warnings of a pod that is captured or will be once injected. addrs
 // are the pod's addresses, where known.
 func Warnings(p mesh.Pod, addrs []netip.Addr) []Warning {
 	var found []Warning
 	for _, key := range slices.Sorted(maps.Keys(p.Metadata.Annotations)) {
 		if meant, ok := meantKey(key); ok {
-			found = append(found, warning(MisspeltAnnotation, "annotation %s is not known and is ignored; did you mean %s?", key, meant))
+			found = append(found, NewWarning(MisspeltAnnotation, "annotation "+key+" is not known and is ignored", "did you mean "+meant+"?"))
 		}
 	}
 	config, err := Settings(p)
@@ -49,51 +57,50 @@ func Warnings(p mesh.Pod, addrs []netip.Addr) []Warning {
 	found = append(found, sharedIdentities(p, config)...)
 	const probePort = 15002
 	if slices.ContainsFunc(config.ExcludeOutboundPorts, func(r capture.PortRange) bool { return r.Contains(probePort) }) {
-		found = append(found, warning(ProbePortExcluded,
-			"%s covers port %d, which %s dials if it runs Istio's image, and it would then never pass; leave that port out", ExcludeOutboundPorts, probePort, ValidationContainer))
+		found = append(found, NewWarning(ProbePortExcluded,
+			fmt.Sprintf("%s covers port %d, which %s dials if it runs Istio's image, and it would then never pass", ExcludeOutboundPorts, probePort, ValidationContainer),
+			"leave that port out"))
 	}
 
 	hasIPv6 := slices.ContainsFunc(addrs, func(a netip.Addr) bool { return a.Is6() && a.IsGlobalUnicast() && a != capture.IPv6.Passthrough() })
 	if hasIPv6 && !slices.Contains(config.Families(addrs), capture.IPv6) {
-		found = append(found, warning(IPFamilyNotCaptured,
-			"the pod has an IPv6 address but only IPv4 is captured, so its IPv6 traffic skips the proxy; set %s=true on %s (meshConfig.defaultConfig.proxyMetadata)",
-			envDualStack, ProxyContainer))
+		found = append(found, NewWarning(IPFamilyNotCaptured,
+			"the pod has an IPv6 address but only IPv4 is captured, so its IPv6 traffic skips the proxy",
+			fmt.Sprintf("set %s=true on %s (meshConfig.defaultConfig.proxyMetadata)", Declared(capture.DualStack).ProxyVariable, ProxyContainer)))
 	}
 	return found
 }
 
 func withoutEffect(p mesh.Pod, c capture.Config) []Warning {
 	var found []Warning
-	warnIf := func(condition bool, format string, args ...any) {
+	warnIf := func(condition bool, cause, cure string) {
 		if condition {
-			found = append(found, warning(SettingHasNoEffect, format, args...))
+			found = append(found, NewWarning(SettingHasNoEffect, cause, cure))
 		}
 	}
 	has := func(key string) bool { return strings.TrimSpace(p.Metadata.Annotations[key]) != "" }
 	_, rerouted := p.Metadata.Annotations[RerouteVirtualInterfaces]
-	noOutbound := c.OutboundRanges.None() && len(c.OutboundPorts) == 0
+	const noOutbound = " has no effect: " + IncludeOutboundIPRanges + " is empty, so nothing outbound is captured"
 
 	warnIf(len(c.OutboundPorts) > 0 && c.OutboundRanges.All,
-		`%s has no effect: it adds to %s, which already captures everything; to capture only those ports, set that to ""`,
-		IncludeOutboundPorts, IncludeOutboundIPRanges)
+		IncludeOutboundPorts+" has no effect: it adds to "+IncludeOutboundIPRanges+", which already captures everything",
+		`to capture only those ports, set that to ""`)
 	// istiod stamps the status port on every pod, which is not the author's doing.
 	warnIf(!c.InboundPorts.All && slices.ContainsFunc(c.ExcludeInboundPorts, func(r capture.PortRange) bool { return !slices.Contains(proxyPorts, r) }),
-		`%s has no effect: it counts only while %s is "*"; leave the ports out of that list instead`, ExcludeInboundPorts, IncludeInboundPorts)
-	warnIf(noOutbound && len(c.ExcludeOutboundRanges) > 0,
-		"%s has no effect: %s is empty, so nothing outbound is captured; remove one of them", ExcludeOutboundIPRanges, IncludeOutboundIPRanges)
-	warnIf(noOutbound && has(ExcludeOutboundPorts) && c.DNSServers.None(),
-		"%s has no effect: %s is empty, so nothing outbound is captured; remove one of them", ExcludeOutboundPorts, IncludeOutboundIPRanges)
+		ExcludeInboundPorts+" has no effect: it counts only while "+IncludeInboundPorts+` is "*"`, "leave the ports out of that list instead")
+	warnIf(!capturesOutbound(c) && len(c.ExcludeOutboundRanges) > 0, ExcludeOutboundIPRanges+noOutbound, "remove one of them")
+	warnIf(!capturesOutbound(c) && has(ExcludeOutboundPorts) && c.DNSServers.None(), ExcludeOutboundPorts+noOutbound, "remove one of them")
 	warnIf(rerouted && has(KubevirtInterfaces),
-		"%s has no effect: %s replaces it; list every interface there", KubevirtInterfaces, RerouteVirtualInterfaces)
-	for _, a := range annotationSettings {
-		_, labelled := p.Metadata.Labels[a.key]
-		warnIf(labelled, "label %s has no effect: it is read only as an annotation; move it there", a.key)
+		KubevirtInterfaces+" has no effect: "+RerouteVirtualInterfaces+" replaces it", "list every interface there")
+	for _, key := range settingKeys {
+		_, labelled := p.Metadata.Labels[key]
+		warnIf(labelled, "label "+key+" has no effect: it is read only as an annotation", "move it there")
 	}
 	proxy, _ := p.Container(ProxyContainer)
 	for _, variable := range proxyVariables {
 		value := strings.TrimSpace(proxy.Getenv(variable))
 		_, err := strconv.ParseBool(value)
-		warnIf(value != "" && err != nil, "%s=%q on %s has no effect; write true or false", variable, value, ProxyContainer)
+		warnIf(value != "" && err != nil, fmt.Sprintf("%s=%q on %s has no effect", variable, value, ProxyContainer), "write true or false")
 	}
 	return found
 }
@@ -105,8 +112,9 @@ func sharedIdentities(p mesh.Pod, c capture.Config) []Warning {
 	for _, app := range p.Spec.Containers {
 		check := func(field string, id *int64, proxyIDs []uint32) {
 			if app.Name != ProxyContainer && id != nil && slices.Contains(proxyIDs, uint32(*id)) {
-				found = append(found, warning(ProxyIdentityShared,
-					"container %s has the proxy's %s, %d, so its outbound traffic skips the proxy and mTLS; give it another", app.Name, field, *id))
+				found = append(found, NewWarning(ProxyIdentityShared,
+					fmt.Sprintf("container %s has the proxy's %s, %d, so its outbound traffic skips the proxy and mTLS", app.Name, field, *id),
+					"give it another"))
 			}
 		}
 		check("runAsUser", cmp.Or(app.SecurityContext.RunAsUser, p.Spec.SecurityContext.RunAsUser), c.ProxyUIDs)

@@ -81,9 +81,10 @@ func (l *loader) checkValues() {
 	}
 
 	proxy, _ := treepath.Lookup[map[string]any](values, "global", "proxy")
-	for _, key := range slices.Sorted(maps.Keys(CaptureValues)) {
+	settings := captureValues()
+	for _, key := range slices.Sorted(maps.Keys(settings)) {
 		l.checkText(valuesPath.Keys("global", "proxy", key), func(text string) error {
-			err := new(capture.Config).Set(CaptureValues[key], text)
+			err := new(capture.Config).Set(settings[key], text)
 			if err == nil {
 				proxy[key] = CleanList(text)
 			}

@@ -10,6 +10,7 @@ import (
 	"github.com/santhosh-tekuri/jsonschema/v6"
 
 	"github.com/mesh-capture/istio-cni/deployments"
+	"github.com/mesh-capture/istio-cni/internal/mesh/sidecar"
 	"github.com/mesh-capture/istio-cni/internal/operator/api"
 	"github.com/mesh-capture/istio-cni/internal/operator/schema"
 	"github.com/mesh-capture/istio-cni/internal/operator/treepath"
@@ -58,14 +59,15 @@ func CNIValueKeys() []string {
 	return slices.Sorted(maps.Keys(resourceShape().Open("spec", "values", "cni").Fields))
 }
 
-// CaptureValues maps the keys of values.global.proxy that decide what is captured to their settings.
-var CaptureValues = map[string]capture.Setting{
-	"includeIPRanges":      capture.OutboundRanges,
-	"excludeIPRanges":      capture.ExcludeOutboundRanges,
-	"includeInboundPorts":  capture.InboundPorts,
-	"excludeInboundPorts":  capture.ExcludeInboundPorts,
-	"includeOutboundPorts": capture.OutboundPorts,
-	"excludeOutboundPorts": capture.ExcludeOutboundPorts,
+// captureValues maps the keys of values.global.proxy that decide what is captured to their settings.
+func captureValues() map[string]capture.Setting {
+	settings := map[string]capture.Setting{}
+	for _, d := range sidecar.Declarations {
+		if d.HelmValue != "" {
+			settings[d.HelmValue] = d.Setting
+		}
+	}
+	return settings
 }
 
 // valuesShape is the chart's schema plus the values of Istio's charts that this program reads.
@@ -104,7 +106,7 @@ func valuesShape() *schema.Shape {
 
 	proxy := global.Open("proxy")
 	proxy.Watched = true
-	add(proxy, text, slices.Collect(maps.Keys(CaptureValues))...)
+	add(proxy, text, slices.Collect(maps.Keys(captureValues()))...)
 	add(proxy, flag, "privileged")
 	add(proxy, portShape(), "statusPort")
 	add(proxy, schema.Of(schema.Object), "resources", "seccompProfile")

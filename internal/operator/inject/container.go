@@ -92,24 +92,19 @@ func (in *Injector) args(settings map[string]string, rules capture.Config, useCN
 	if gid != uid {
 		args = append(args, "-g", fmt.Sprint(gid))
 	}
-	args = append(args,
-		"-m", settings[sidecar.InterceptionMode],
-		"-i", settings[sidecar.IncludeOutboundIPRanges],
-		"-x", settings[sidecar.ExcludeOutboundIPRanges],
-		"-b", settings[sidecar.IncludeInboundPorts],
-		"-d", config.CleanList("15090,15021,"+settings[sidecar.ExcludeInboundPorts]))
-	optional := func(flag string, annotations ...string) {
-		for _, annotation := range annotations {
-			if value, set := settings[annotation]; set {
-				args = append(args, flag, value)
-				return
-			}
+	for i, d := range annotatedSettings() {
+		_, value, set := d.Lookup(settings)
+		if d.Setting == capture.ExcludeInboundPorts {
+			value = config.CleanList("15090,15021," + value)
+		}
+		flag := "--" + d.Flag
+		if d.Shorthand != "" {
+			flag = "-" + d.Shorthand
+		}
+		if set || i < alwaysPassed {
+			args = append(args, flag, value)
 		}
 	}
-	optional("-q", sidecar.IncludeOutboundPorts)
-	optional("-o", sidecar.ExcludeOutboundPorts)
-	optional("-k", sidecar.RerouteVirtualInterfaces, sidecar.KubevirtInterfaces)
-	optional("-c", sidecar.ExcludeInterfaces)
 
 	args = append(args, "--log_output_level="+cmp.Or(strings.TrimSpace(settings[logLevelAnnotation]), global.Logging.Level, "default:info"))
 	if global.LogAsJSON {

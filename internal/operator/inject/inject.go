@@ -4,6 +4,7 @@ package inject
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
 	"maps"
 	"slices"
@@ -109,7 +110,7 @@ func (in *Injector) inject(p *pod) error {
 			p.addVariable(name, value)
 		}
 	}
-	settings, rules, err := in.settle(p, mode)
+	settings, rules, err := in.effectiveSettings(p, mode)
 	if err != nil {
 		return err
 	}
@@ -158,8 +159,8 @@ func (in *Injector) proxyConfig(p *pod) (mode string, metadata map[string]string
 	return strings.ToUpper(mode), metadata, nil
 }
 
-// settle returns the capture annotations in force on the pod, tidied, and the rules that the plugin would make of them.
-func (in *Injector) settle(p *pod, mode string) (map[string]string, capture.Config, error) {
+// effectiveSettings returns the capture annotations in force on the pod, tidied, and the rules that the plugin would make of them.
+func (in *Injector) effectiveSettings(p *pod, mode string) (map[string]string, capture.Config, error) {
 	settings := maps.Clone(in.defaults)
 	maps.Copy(settings, p.annotations)
 	settings[sidecar.InterceptionMode] = mode
@@ -168,8 +169,9 @@ func (in *Injector) settle(p *pod, mode string) (map[string]string, capture.Conf
 	effective.Metadata.Annotations = settings
 	rules, err := sidecar.Settings(effective)
 	if err != nil {
-		key, _, _ := strings.Cut(strings.TrimPrefix(err.Error(), "annotation "), ":")
-		return nil, rules, p.errorAt(key, err)
+		bad := &sidecar.AnnotationError{} // with no key, the error is placed at the pod
+		errors.As(err, &bad)
+		return nil, rules, p.errorAt(bad.Key, err)
 	}
 	for _, warning := range sidecar.Warnings(effective, nil) {
 		p.warn("%s", warning.Message)
@@ -196,9 +198,9 @@ func (in *Injector) settle(p *pod, mode string) (map[string]string, capture.Conf
 
 // stampForCNI writes on the pod what the plugin cannot learn from the values.
 func (in *Injector) stampForCNI(p *pod, settings map[string]string) {
-	for _, v := range valueFor {
-		if value, set := settings[v.annotation]; set {
-			p.stamp(v.annotation, value)
+	for _, d := range annotatedSettings() {
+		if key, value, set := d.Lookup(settings); set && d.HelmValue != "" {
+			p.stamp(key, value)
 		}
 	}
 	if in.values.Pilot.CNI.Provider == "multus" {

@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"strings"
 
 	"k8s.io/apimachinery/pkg/util/json"
@@ -13,6 +14,7 @@ import (
 	"github.com/mesh-capture/istio-cni/internal/operator/config"
 	"github.com/mesh-capture/istio-cni/internal/operator/render"
 	"github.com/mesh-capture/istio-cni/internal/operator/treepath"
+	"github.com/mesh-capture/istio-cni/pkg/capture"
 )
 
 // helmValues is the part of istiod's values that decides what it injects.
@@ -54,14 +56,27 @@ type helmValues struct {
 	} `json:"meshConfig"`
 }
 
-// valueFor maps each capture annotation to the key of values.global.proxy that it overrides, in the order of stamping.
-var valueFor = []struct{ annotation, key string }{
-	{sidecar.IncludeOutboundIPRanges, "includeIPRanges"},
-	{sidecar.ExcludeOutboundIPRanges, "excludeIPRanges"},
-	{sidecar.IncludeInboundPorts, "includeInboundPorts"},
-	{sidecar.ExcludeInboundPorts, "excludeInboundPorts"},
-	{sidecar.IncludeOutboundPorts, "includeOutboundPorts"},
-	{sidecar.ExcludeOutboundPorts, "excludeOutboundPorts"},
+// istiodOrder is the order in which istiod writes settings, both as annotations and as istio-init's
+// arguments. It always passes the first alwaysPassed of them, even when they are empty.
+var istiodOrder = []capture.Setting{
+	capture.InterceptionMode, capture.OutboundRanges, capture.ExcludeOutboundRanges, capture.InboundPorts, capture.ExcludeInboundPorts,
+	capture.OutboundPorts, capture.ExcludeOutboundPorts, capture.VirtualInterfaces, capture.ExcludeInterfaces,
+}
+
+const alwaysPassed = 5
+
+// annotatedSettings returns the settings that have an annotation: istiod's in its order, then any others.
+func annotatedSettings() []sidecar.Declaration {
+	var ordered []sidecar.Declaration
+	for _, setting := range istiodOrder {
+		ordered = append(ordered, sidecar.Declared(setting))
+	}
+	for _, d := range sidecar.Declarations {
+		if len(d.Annotations) > 0 && !slices.Contains(istiodOrder, d.Setting) {
+			ordered = append(ordered, d)
+		}
+	}
+	return ordered
 }
 
 // New returns the injector for a resource.
@@ -78,10 +93,14 @@ func New(ctx context.Context, cfg *config.Config) (*Injector, error) {
 	if err != nil {
 		return nil, fmt.Errorf("a Helm value has the wrong type: %w", err)
 	}
-	for _, v := range valueFor {
+	for _, d := range sidecar.Declarations {
+		if d.HelmValue == "" {
+			continue
+		}
+		annotation := d.Annotations[0]
 		// An empty include list means "none"; any other empty list means nothing.
-		if value, _ := treepath.Lookup[any](values, "global", "proxy", v.key); value != nil && (value != "" || in.defaults[v.annotation] != "") {
-			in.defaults[v.annotation] = fmt.Sprint(value)
+		if value, _ := treepath.Lookup[any](values, "global", "proxy", d.HelmValue); value != nil && (value != "" || in.defaults[annotation] != "") {
+			in.defaults[annotation] = fmt.Sprint(value)
 		}
 	}
 
