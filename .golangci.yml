@@ -1,7 +1,7 @@
 version: "2"
 run:
   timeout: 30m
-  build-tags: [e2e, soak, bench]
+  build-tags: [e2e, soak, bench, compat]
 linters:
   default: standard
   enable:
