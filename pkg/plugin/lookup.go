@@ -15,23 +15,27 @@ import (
 	"github.com/mesh-capture/istio-cni/internal/cni/podlookup"
 	"github.com/mesh-capture/istio-cni/internal/mesh"
 	"github.com/mesh-capture/istio-cni/internal/mesh/sidecar"
+	"github.com/mesh-capture/istio-cni/internal/remedy"
 )
 
 const (
-	firstRetry, slowestRetry = 50 * time.Millisecond, time.Second
-	// firstAttempt is short so that a dead server behind a load balancer does not use up the deadline.
-	// Each attempt gets twice the last one's, so a slow server is heard too.
-	firstAttempt = 2500 * time.Millisecond
+	// The pause between two requests to the API server doubles from firstBackoff to maxBackoff.
+	firstBackoff, maxBackoff = 50 * time.Millisecond, time.Second
+	// firstAttemptTimeout is short so that a dead server behind a load balancer does not use up the
+	// deadline. It doubles each time that it expires, so a server that is only slow gets to answer.
+	firstAttemptTimeout = 2500 * time.Millisecond
 )
 
-var errAmbient = errors.New("the istio-cni entry has ambient_enabled: true, but this plugin supports only sidecars; set ambient.enabled=false in the chart's values")
+var errAmbient = remedy.New("the istio-cni entry has ambient_enabled: true, but this plugin supports only sidecars",
+	"set ambient.enabled=false in the chart's values")
 
-// decide asks the cheapest source that can answer, and returns which that was.
+// decide works out whether to capture the pod, and with what settings. It tries its sources from the
+// cheapest up (CNI_ARGS, the runtime's annotations, the agent, the API server), and returns the last one used.
 func (c *call) decide() (sidecar.Decision, agentapi.Step, error) {
 	if reason := c.skipByArgs(); reason != "" {
 		return sidecar.Decision{Reason: reason}, agentapi.StepArgs, nil
 	}
-	if c.entry.AmbientEnabled { // an ambient pod has no sidecar, and would pass as a plain one
+	if c.entry.AmbientEnabled { // an ambient pod has no sidecar, so it would be mistaken for a pod outside the mesh
 		return sidecar.Decision{}, agentapi.StepArgs, coded{types.ErrUnsupportedField, errAmbient}
 	}
 	if reason := sidecar.SkipByAnnotations(c.annotations); reason != "" {
@@ -48,6 +52,7 @@ func (c *call) decide() (sidecar.Decision, agentapi.Step, error) {
 	return decision, step, nil
 }
 
+// skipByArgs returns the reason to leave the pod alone if its name or namespace gives one, or else "".
 func (c *call) skipByArgs() string {
 	switch {
 	case c.pod.Namespace == "" || c.pod.Name == "":
@@ -60,6 +65,7 @@ func (c *call) skipByArgs() string {
 	return ""
 }
 
+// lookUp gets the pod from the agent or, failing that, from the API server, within pod_lookup_timeout.
 func (c *call) lookUp() (mesh.Pod, agentapi.Step, error) {
 	timeout, err := c.entry.Timeout()
 	if err != nil {
@@ -71,30 +77,58 @@ func (c *call) lookUp() (mesh.Pod, agentapi.Step, error) {
 		return pod, agentapi.StepAgent, nil
 	}
 
+	pod, err := c.askAPIServer(ctx)
+	if err != nil {
+		err = coded{types.ErrTryAgainLater, fmt.Errorf("cannot tell within %v whether it is in the mesh, so it must wait: %w", timeout, err)}
+	}
+	return pod, agentapi.StepAPIServer, err
+}
+
+// askAPIServer retries until it has the pod or ctx's deadline passes. It never asks again sooner than
+// a Retry-After header allows, and gives up at once if that would be after the deadline.
+func (c *call) askAPIServer(ctx context.Context) (mesh.Pod, error) {
+	deadline, _ := ctx.Deadline()
+	attemptTimeout := firstAttemptTimeout
 	var cause error
-	for wait, patience := firstRetry, firstAttempt; ; wait = min(2*wait, slowestRetry) {
-		attempt, cancel := context.WithTimeout(ctx, patience)
+	for backoff := firstBackoff; ; backoff = min(2*backoff, maxBackoff) {
+		attempt, cancel := context.WithTimeout(ctx, attemptTimeout)
 		pod, err := podlookup.Get(attempt, c.entry.Kubeconfig, c.pod)
 		if attempt.Err() != nil {
-			patience *= 2
+			attemptTimeout *= 2
 		}
 		cancel()
 		if err == nil {
-			return pod, agentapi.StepAPIServer, nil
+			return pod, nil
 		}
-		if cause == nil || ctx.Err() == nil { // an attempt that the deadline cut short says less
+		// If the deadline cut this attempt short, the one before it says more about what is wrong.
+		if cause == nil || ctx.Err() == nil {
 			cause = err
+		}
+
+		wait := backoff
+		if refusal, ok := errors.AsType[*podlookup.Refusal](err); ok && refusal.RetryAfter > 0 {
+			if refusal.RetryAfter >= time.Until(deadline) {
+				return mesh.Pod{}, overloaded(refusal)
+			}
+			wait = max(wait, refusal.RetryAfter)
 		}
 		select {
 		case <-ctx.Done():
-			return pod, agentapi.StepAPIServer, coded{types.ErrTryAgainLater,
-				fmt.Errorf("cannot tell within %v whether it is in the mesh, so it must wait: %w", timeout, cause)}
+			return mesh.Pod{}, cause
 		case <-time.After(wait):
 		}
 	}
 }
 
-// isCurrent guards against a cached pod that would be skipped although the runtime has seen it injected.
+// overloaded is the error for a Retry-After that ends after the lookup's deadline.
+func overloaded(refusal *podlookup.Refusal) error {
+	return remedy.Wrap(
+		fmt.Errorf("the API server answered %s and asked for a pause of %v, which would pass that deadline", refusal.Status, refusal.RetryAfter),
+		"it is overloaded or restarting: if that lasts, reduce its load, or give the istio-cni service account a higher priority with a FlowSchema")
+}
+
+// isCurrent reports whether the agent's cached pod can be trusted. It cannot if it is an earlier pod of
+// the same name, or if it lacks the sidecar's annotation although the runtime has seen that.
 func (c *call) isCurrent(pod mesh.Pod) bool {
 	_, runtimeSaw := c.annotations[sidecar.Status]
 	_, agentSaw := pod.Metadata.Annotations[sidecar.Status]

@@ -1,5 +1,6 @@
-// Package podlookup reads one pod from the API server with the plugin's kubeconfig. It is the plugin's
-// last resort, and links no Kubernetes client.
+// Package podlookup reads one pod from the API server, using the kubeconfig that the agent writes for
+// the plugin. The plugin comes here only when the agent cannot answer. The package speaks plain HTTP
+// because a Kubernetes client would be initialised on every pod's start, needed or not.
 package podlookup
 
 import (
@@ -10,6 +11,7 @@ import (
 	"io"
 	"net/http"
 	"net/url"
+	"time"
 
 	"github.com/mesh-capture/istio-cni/internal/cni/agentapi"
 	"github.com/mesh-capture/istio-cni/internal/mesh"
@@ -22,17 +24,22 @@ const maxPodBytes = 16 << 20
 
 const agentRemedy = "check that the istio-cni-node pod on this node is ready, since it writes the kubeconfig"
 
-// Refusal is any answer of the API server but the pod.
+// Refusal is an answer from the API server with any status other than 200.
 type Refusal struct {
-	Code               int
-	status, kubeconfig string
+	// Code is the HTTP status, and Status is the same with its text, such as "404 Not Found".
+	Code   int
+	Status string
+	// RetryAfter is how long the server asked its caller to wait before asking again, or zero.
+	RetryAfter time.Duration
+
+	kubeconfig string
 }
 
 func (r *Refusal) Error() string { return r.Unwrap().Error() }
 
 // Unwrap returns the refusal as a cause and a remedy, for remedy.Split.
 func (r *Refusal) Unwrap() error {
-	cause := "the API server answered " + r.status
+	cause := "the API server answered " + r.Status
 	switch r.Code {
 	case http.StatusUnauthorized:
 		return remedy.New(cause+" to the token in "+r.kubeconfig, agentRemedy)
@@ -44,8 +51,8 @@ func (r *Refusal) Unwrap() error {
 	return remedy.New(cause, "check its health")
 }
 
-// Get makes one attempt. It reads the kubeconfig anew, since the agent may have just replaced it.
-// An error names its remedy.
+// Get asks for the pod once, and leaves retries to its caller. It reads the kubeconfig on every call,
+// since the agent may have just replaced it. Every error carries a remedy.
 func Get(ctx context.Context, kubeconfig string, ref agentapi.PodRef) (mesh.Pod, error) {
 	var pod mesh.Pod
 	cred, err := loadCredential(kubeconfig)
@@ -53,7 +60,8 @@ func Get(ctx context.Context, kubeconfig string, ref agentapi.PodRef) (mesh.Pod,
 		return pod, remedy.Wrap(fmt.Errorf("no usable kubeconfig: %w", err), agentRemedy)
 	}
 	address := cred.server + "/api/v1/namespaces/" + url.PathEscape(ref.Namespace) + "/pods/" + url.PathEscape(ref.Name)
-	// The server's cache spares etcd a read. It may lag, but with a UID a lag cannot give the wrong pod.
+	// resourceVersion=0 lets the server answer from its cache and spare etcd a read. The cache may still
+	// hold an earlier pod of the same name, so it is used only when there is a UID to tell them apart.
 	if ref.UID != "" {
 		address += "?resourceVersion=0"
 	}
@@ -81,7 +89,7 @@ func Get(ctx context.Context, kubeconfig string, ref agentapi.PodRef) (mesh.Pod,
 	case err != nil:
 		return pod, remedy.Wrap(fmt.Errorf("the API server at %s gave no answer: %w", cred.server, err), reachRemedy)
 	case response.StatusCode != http.StatusOK:
-		return pod, &Refusal{response.StatusCode, response.Status, kubeconfig}
+		return pod, &Refusal{Code: response.StatusCode, Status: response.Status, RetryAfter: retryAfter(response), kubeconfig: kubeconfig}
 	case !pod.Is(ref.UID):
 		return mesh.Pod{}, remedy.Wrap(fmt.Errorf("the API server's pod of that name has UID %s, not %s", pod.Metadata.UID, ref.UID),
 			"if the pod was just replaced, nothing needs doing")
