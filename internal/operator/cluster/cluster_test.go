@@ -2,13 +2,10 @@ package cluster
 
 import (
 	"errors"
-	"fmt"
 	"strings"
 	"testing"
 
-	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
 	"k8s.io/apimachinery/pkg/util/validation"
-	"k8s.io/apimachinery/pkg/util/yaml"
 )
 
 // The tests of packages cli and controller run this package against a real API server.
@@ -41,34 +38,6 @@ func TestLongNamesFitALabelAndStayApart(t *testing.T) {
 	a, b := labelValue(long+"a"), labelValue(long+"b")
 	if problems := validation.IsValidLabelValue(a); len(problems) > 0 || a == b {
 		t.Errorf("got %q and %q: %v", a, b, problems)
-	}
-}
-
-func TestReadiness(t *testing.T) {
-	for _, tc := range []struct{ kind, spec, status, want string }{
-		{"DaemonSet", "", "observedGeneration: 1, desiredNumberScheduled: 1, updatedNumberScheduled: 1, numberReady: 1", "Kubernetes has not yet seen the change"},
-		{"DaemonSet", "", "observedGeneration: 2", "no node fits its node selector, affinity and tolerations"},
-		{"DaemonSet", "", "observedGeneration: 2, desiredNumberScheduled: 3, updatedNumberScheduled: 1, numberReady: 3", "1 of 3 pods updated"},
-		{"DaemonSet", "", "observedGeneration: 2, desiredNumberScheduled: 3, updatedNumberScheduled: 3, numberReady: 2", "2 of 3 pods ready"},
-		{"DaemonSet", "updateStrategy: {type: OnDelete}", "observedGeneration: 2, desiredNumberScheduled: 3, updatedNumberScheduled: 3", ""},
-		{"Deployment", "", "observedGeneration: 2, replicas: 2, updatedReplicas: 1, readyReplicas: 1", "old pods not yet replaced: 1"},
-		{"Deployment", "replicas: 0", "observedGeneration: 2", ""},
-		{"StatefulSet", "replicas: 3, updateStrategy: {rollingUpdate: {partition: 2}}", "observedGeneration: 2, updatedReplicas: 1, readyReplicas: 3", ""},
-		{"Job", "", "active: 1", "0 of 1 pods succeeded"},
-		{"CustomResourceDefinition", "", `conditions: [{type: Established, status: "False"}]`, "not established"},
-	} {
-		group := map[string]string{"Job": "batch", "CustomResourceDefinition": "apiextensions.k8s.io"}[tc.kind]
-		if group == "" {
-			group = "apps"
-		}
-		text := fmt.Sprintf("{apiVersion: %s/v1, kind: %s, metadata: {generation: 2}, spec: {%s}, status: {%s}}", group, tc.kind, tc.spec, tc.status)
-		live := &unstructured.Unstructured{}
-		if err := yaml.Unmarshal([]byte(text), &live.Object); err != nil {
-			t.Fatal(err)
-		}
-		if got := lacks(live); got != tc.want {
-			t.Errorf("%s: got %q, want %q", text, got, tc.want)
-		}
 	}
 }
 

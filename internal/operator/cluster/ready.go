@@ -1,104 +1,23 @@
 package cluster
 
 import (
-	"context"
-	"errors"
 	"fmt"
 	"slices"
-	"strings"
-	"time"
 
 	appsv1 "k8s.io/api/apps/v1"
 	batchv1 "k8s.io/api/batch/v1"
 	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
 	"k8s.io/apimachinery/pkg/runtime"
-	"k8s.io/apimachinery/pkg/runtime/schema"
 	"k8s.io/utils/ptr"
-	"sigs.k8s.io/controller-runtime/pkg/client"
-
-	"github.com/mesh-capture/istio-cni/internal/operator/api"
 )
 
-// Pending is the error of a step that would have waited, under Options.NoWait.
-type Pending string
-
-func (p Pending) Error() string { return string(p) }
-
-// IsPending reports whether err is, or wraps, a Pending.
-func IsPending(err error) bool {
-	_, ok := errors.AsType[Pending](err)
-	return ok
-}
-
-var errTimeout = errors.New("gave up waiting")
-
-func timedOut(err error) bool { return errors.Is(err, errTimeout) }
-
-// await calls check until it returns nothing to wait for. An error from check counts as something
-// to wait for, since an API server may restart during a long rollout.
-func await(ctx context.Context, component api.ComponentName, options Options, check func() (string, error)) error {
-	deadline := time.Now().Add(options.Timeout)
-	for pause := 100 * time.Millisecond; ; pause = min(2*time.Second, pause*5/4) {
-		waiting, err := check()
-		switch {
-		case ctx.Err() != nil:
-			return context.Cause(ctx)
-		case err != nil:
-			waiting = err.Error()
-		case waiting == "":
-			return nil
-		}
-		if options.NoWait {
-			return Pending(waiting)
-		}
-		if !time.Now().Before(deadline) {
-			return fmt.Errorf("%w: %s", errTimeout, waiting)
-		}
-		options.report(component, Working, "%s", waiting)
-		select {
-		case <-ctx.Done():
-		case <-time.After(min(pause, time.Until(deadline))):
-		}
-	}
-}
-
-var awaitedKinds = []schema.GroupVersionKind{daemonSetKind, deploymentKind, statefulSetKind, jobKind, crdKind, namespaceKind}
-
-func awaited(o client.Object) bool {
-	return slices.ContainsFunc(awaitedKinds, func(kind schema.GroupVersionKind) bool { return isKind(o, kind) })
-}
-
-// awaitReady waits for the objects that have a readiness. On a timeout it says what holds up each pod.
-func (c *Client) awaitReady(ctx context.Context, component api.ComponentName, objects []client.Object, options Options) error {
-	left := slices.DeleteFunc(slices.Clone(objects), func(o client.Object) bool { return !awaited(o) })
-	var unready []*unstructured.Unstructured
-	err := await(ctx, component, options, func() (string, error) {
-		var lines []string
-		var still []client.Object
-		unready = nil
-		for _, o := range left {
-			live, err := c.live(ctx, o)
-			if err != nil {
-				return "", err
-			}
-			if lack := lacks(live); lack != "" {
-				lines, still = append(lines, fmt.Sprintf("%s: %s", refOf(o), lack)), append(still, o)
-				if live != nil {
-					unready = append(unready, live)
-				}
-			}
-		}
-		left = still
-		return strings.Join(lines, "; "), nil
-	})
-	if timedOut(err) {
-		return withReasons(err, c.reasons(ctx, unready...))
-	}
-	return err
-}
-
-// lacks says what keeps an object from being ready, or "" if nothing does.
-func lacks(live *unstructured.Unstructured) string {
+// whyNotReady says what keeps an object from being ready, or returns "" if nothing does.
+//
+// It counts pods itself, and leaves to kstatus only the question of failure, because kstatus means
+// something else by ready. It accepts a DaemonSet that fits no node, which would capture no pod, and a
+// Job that is still running; it never accepts a paused Deployment, however healthy. TestReadiness lists
+// every difference.
+func whyNotReady(live *unstructured.Unstructured) string {
 	if live == nil {
 		return "missing"
 	}
@@ -111,25 +30,26 @@ func lacks(live *unstructured.Unstructured) string {
 	}
 	switch {
 	case isKind(live, daemonSetKind):
-		return judge(live, daemonSetLacks)
+		return explainAs(live, whyDaemonSetNotReady)
 	case isKind(live, deploymentKind):
-		return judge(live, deploymentLacks)
+		return explainAs(live, whyDeploymentNotReady)
 	case isKind(live, statefulSetKind):
-		return judge(live, statefulSetLacks)
+		return explainAs(live, whyStatefulSetNotReady)
 	case isKind(live, jobKind):
-		return judge(live, jobLacks)
+		return explainAs(live, whyJobNotDone)
 	case isKind(live, crdKind) && !hasCondition(live, "Established"):
 		return "not established"
 	}
 	return ""
 }
 
-func judge[T any](live *unstructured.Unstructured, lacks func(*T) string) string {
+// explainAs converts an object to the type that explain takes, and calls it.
+func explainAs[T any](live *unstructured.Unstructured, explain func(*T) string) string {
 	typed := new(T)
 	if err := runtime.DefaultUnstructuredConverter.FromUnstructured(live.Object, typed); err != nil {
 		return err.Error()
 	}
-	return lacks(typed)
+	return explain(typed)
 }
 
 func hasCondition(live *unstructured.Unstructured, name string) bool {
@@ -140,7 +60,7 @@ func hasCondition(live *unstructured.Unstructured, name string) bool {
 	})
 }
 
-func rollout(updated, ready, wanted int32) string {
+func whyRolloutIncomplete(updated, ready, wanted int32) string {
 	if updated < wanted {
 		return fmt.Sprintf("%d of %d pods updated", updated, wanted)
 	}
@@ -150,25 +70,25 @@ func rollout(updated, ready, wanted int32) string {
 	return ""
 }
 
-func daemonSetLacks(ds *appsv1.DaemonSet) string {
+func whyDaemonSetNotReady(ds *appsv1.DaemonSet) string {
 	s := ds.Status
 	if s.DesiredNumberScheduled == 0 {
 		return "no node fits its node selector, affinity and tolerations"
 	}
-	lack := rollout(s.UpdatedNumberScheduled, s.NumberReady, s.DesiredNumberScheduled)
+	why := whyRolloutIncomplete(s.UpdatedNumberScheduled, s.NumberReady, s.DesiredNumberScheduled)
 	if ds.Spec.UpdateStrategy.Type == appsv1.OnDeleteDaemonSetStrategyType {
 		if s.UpdatedNumberScheduled >= s.DesiredNumberScheduled {
 			return ""
 		}
-		return lack + "; its strategy is OnDelete, so delete the others"
+		return why + "; its strategy is OnDelete, so delete the others"
 	}
-	return lack
+	return why
 }
 
-func deploymentLacks(d *appsv1.Deployment) string {
+func whyDeploymentNotReady(d *appsv1.Deployment) string {
 	s := d.Status
-	if lack := rollout(s.UpdatedReplicas, s.ReadyReplicas, ptr.Deref(d.Spec.Replicas, 1)); lack != "" {
-		return lack
+	if why := whyRolloutIncomplete(s.UpdatedReplicas, s.ReadyReplicas, ptr.Deref(d.Spec.Replicas, 1)); why != "" {
+		return why
 	}
 	if s.Replicas > s.UpdatedReplicas { // the ready pods may be the old ones
 		return fmt.Sprintf("old pods not yet replaced: %d", s.Replicas-s.UpdatedReplicas)
@@ -176,15 +96,15 @@ func deploymentLacks(d *appsv1.Deployment) string {
 	return ""
 }
 
-func statefulSetLacks(set *appsv1.StatefulSet) string {
+func whyStatefulSetNotReady(set *appsv1.StatefulSet) string {
 	updated := set.Status.UpdatedReplicas
 	if rolling := set.Spec.UpdateStrategy.RollingUpdate; rolling != nil {
 		updated += ptr.Deref(rolling.Partition, 0)
 	}
-	return rollout(updated, set.Status.ReadyReplicas, ptr.Deref(set.Spec.Replicas, 1))
+	return whyRolloutIncomplete(updated, set.Status.ReadyReplicas, ptr.Deref(set.Spec.Replicas, 1))
 }
 
-func jobLacks(job *batchv1.Job) string {
+func whyJobNotDone(job *batchv1.Job) string {
 	if wanted := ptr.Deref(job.Spec.Completions, 1); job.Status.Succeeded < wanted {
 		return fmt.Sprintf("%d of %d pods succeeded", job.Status.Succeeded, wanted)
 	}

@@ -33,13 +33,13 @@ func (c *Client) Verify(ctx context.Context, objects []*unstructured.Unstructure
 }
 
 func (c *Client) unready(ctx context.Context, live *unstructured.Unstructured) error {
-	switch lack := lacks(live); {
-	case lack == "":
+	switch why := whyNotReady(live); {
+	case why == "":
 		return nil
 	case live == nil:
-		return errors.New(lack)
+		return errors.New(why)
 	default:
-		return withReasons(errors.New(lack), c.reasons(ctx, live))
+		return withReasons(errors.New(why), c.reasons(ctx, live))
 	}
 }
 

@@ -10,6 +10,7 @@ import (
 
 	"github.com/mesh-capture/istio-cni/internal/operator/api"
 	"github.com/mesh-capture/istio-cni/internal/operator/cluster"
+	"github.com/mesh-capture/istio-cni/internal/testutil/testenv"
 	"github.com/mesh-capture/istio-cni/internal/testutil/testkube"
 	"github.com/mesh-capture/istio-cni/internal/version"
 )
@@ -200,8 +201,38 @@ func TestResourcesShareTheCNIWithoutFighting(t *testing.T) {
 	}
 }
 
+// widePermissions are chart values that let the controller install more than the CNI.
+var widePermissions = map[string]any{"manifests": map[string]any{"volume": map[string]any{"emptyDir": map[string]any{"medium": "Memory"}}}}
+
+func TestADeploymentPastItsProgressDeadlineIsAnErrorBeforeTheTimeout(t *testing.T) {
+	w := newWorldOn(t, testkube.Start(t), widePermissions)
+	testenv.Daemon(t, "kube-controller-manager", "--kubeconfig", w.Kubeconfig, "--leader-elect=false", "--secure-port=0", "--controllers=deployment,replicaset")
+	w.installCRD()
+	w.start(Settings{Manifests: "../cluster/testdata/release", Timeout: time.Hour})
+	apply := func(tag, deadline string) {
+		w.apply("mesh", `{profile: minimal, tag: `+tag+`,
+  components: {pilot: {k8s: {overlays: [{kind: Deployment, name: istiod, patches: [{path: spec.progressDeadlineSeconds, value: `+deadline+`}]}]}}}}`)
+	}
+	apply("first", "600")
+	w.awaitStatus("mesh", api.StateReconciling, "0 of 1 pods ready")
+
+	apply("second", "2")
+	status := w.awaitStatus("mesh", api.StateError, "Deployment istio-system/istiod has passed its progress deadline")
+	if pilot := status.ComponentStatus[api.Pilot]; pilot.Status != api.StateError || !strings.Contains(pilot.Error, "its node has not started it") {
+		t.Errorf("istiod's status is %+v", pilot)
+	}
+	w.awaitEvent(reasonApplyFailed)
+
+	apply("second", "600")
+	w.awaitStatus("mesh", api.StateReconciling, "Deployment istio-system/istiod")
+	for pod := range strings.FieldsSeq(w.kubectl("get", "pods", "-o", `jsonpath={.items[?(@.spec.containers[0].image=="localhost/pilot:second")].metadata.name}`)) {
+		w.kubectl("patch", "pod", pod, "--subresource=status", "-p", `{"status": {"phase": "Running", "conditions": [{"type": "Ready", "status": "True"}]}}`)
+	}
+	w.awaitStatus("mesh", api.StateHealthy, "")
+}
+
 func TestOtherComponentsComeInOrderAndKeepTheirOwnEdits(t *testing.T) {
-	w := newWorld(t, map[string]any{"manifests": map[string]any{"volume": map[string]any{"emptyDir": map[string]any{"medium": "Memory"}}}})
+	w := newWorld(t, widePermissions)
 	w.installCRD()
 	w.start(Settings{Manifests: "../cluster/testdata/release"})
 	release := w.Hold("istiod-blue")

@@ -34,13 +34,20 @@ type world struct {
 	admin *cluster.Client
 }
 
+// newWorld uses the package's API server, on which every workload is reported ready unless it is held.
 func newWorld(t *testing.T, chartValues map[string]any) *world {
-	server := testkube.Shared(t)
+	w := newWorldOn(t, testkube.Shared(t), chartValues)
+	w.Workloads = w.RunWorkloads(t)
+	return w
+}
+
+// newWorldOn applies the controller's chart to an API server, and leaves workloads' statuses to the test.
+func newWorldOn(t *testing.T, server *testkube.Server, chartValues map[string]any) *world {
 	admin, err := cluster.New(server.Config)
 	if err != nil {
 		t.Fatal(err)
 	}
-	w := &world{t, server, server.RunWorkloads(t), admin}
+	w := &world{T: t, Server: server, admin: admin}
 	w.Namespace(t, "istio-operator")
 	w.Namespace(t, "istio-system")
 	objects, err := render.Chart(t.Context(), "istio-operator", "istio-operator", chartValues, render.Cluster{})
