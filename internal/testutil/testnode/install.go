@@ -62,8 +62,18 @@ func (n *Node) load(t testing.TB, image string, commands ...string) {
 	if out, err := build.CombinedOutput(); err != nil {
 		t.Fatalf("build the %s image: %v\n%s", image, err, out)
 	}
-	n.Run(t, "ctr", "-n", "k8s.io", "images", "import", filepath.Join(n.Dir, image+".tar"))
+	n.LoadArchive(t, filepath.Join(n.Dir, image+".tar"))
 	n.loaded.Store(image, struct{}{})
+}
+
+// LoadArchive loads the image in an archive that `make image` has written, once for the node.
+func (n *Node) LoadArchive(t testing.TB, archive string) {
+	t.Helper()
+	if _, done := n.loaded.Load(archive); done {
+		return
+	}
+	n.Run(t, "ctr", "-n", "k8s.io", "images", "import", archive)
+	n.loaded.Store(archive, struct{}{})
 }
 
 // Install installs or upgrades the chart with values as for --set, and waits for its agent to be ready.

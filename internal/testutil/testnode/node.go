@@ -59,7 +59,7 @@ type Node struct {
 	pid    string // of the node's init
 	repo   string
 	env    []string
-	loaded sync.Map // image name -> struct{}
+	loaded sync.Map // image name or archive -> struct{}
 	stop   func() error
 }
 
