@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"strings"
 
 	"github.com/mesh-capture/istio-cni/internal/agent/podcache"
 	"github.com/mesh-capture/istio-cni/internal/agent/procscan"
@@ -63,6 +64,9 @@ func (h *handler) Report(r agentapi.Report) {
 	attrs := []any{"pod", r.Pod.String(), "reason", r.Reason, "lookup", r.Step, "duration", r.Duration.String()}
 	if r.Backend != "" {
 		attrs = append(attrs, "backend", r.Backend)
+	}
+	if len(r.PassedOver) > 0 && r.Result != agentapi.Failed { // a failure's reason lists them already
+		attrs = append(attrs, "passedOver", strings.Join(r.PassedOver, "; "))
 	}
 	h.log.Log(context.Background(), level, string(r.Result), attrs...)
 }

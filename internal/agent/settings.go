@@ -20,10 +20,10 @@ import (
 	"github.com/mesh-capture/istio-cni/internal/agent/podcache"
 	"github.com/mesh-capture/istio-cni/internal/agent/repair"
 	"github.com/mesh-capture/istio-cni/internal/cni/netconf"
-	"github.com/mesh-capture/istio-cni/internal/dataplane"
 	"github.com/mesh-capture/istio-cni/internal/envflag"
 	"github.com/mesh-capture/istio-cni/internal/logging"
 	"github.com/mesh-capture/istio-cni/internal/mesh/sidecar"
+	"github.com/mesh-capture/istio-cni/internal/netfilter"
 )
 
 // Environment looks up a variable, as os.LookupEnv does.
@@ -151,9 +151,9 @@ func (s *settings) resolve(flags *pflag.FlagSet, env Environment) error {
 	hostname, _ := os.Hostname() // an empty name is refused below
 	s.podName = cmp.Or(env.get("POD_NAME"), hostname)
 	r.Node = cmp.Or(r.Node, env.get("NODE_NAME"), env.get("KUBERNETES_NODE_NAME"), hostname)
-	r.Excluded, r.Backend, r.RunDir = in.Entry.ExcludeNamespaces, dataplane.Backend(in.Entry.Backend), in.Entry.RunDir
+	r.Excluded, r.Backend, r.RunDir = in.Entry.ExcludeNamespaces, netfilter.Backend(in.Entry.Backend), in.Entry.RunDir
 	if in.Entry.NativeNftables {
-		r.Backend = dataplane.Nftables
+		r.Backend = netfilter.Nftables
 	}
 	switch {
 	case s.inPlace:

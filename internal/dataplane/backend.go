@@ -4,83 +4,39 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"os/exec"
 	"slices"
-	"strings"
 
+	"github.com/mesh-capture/istio-cni/internal/netfilter"
 	"github.com/mesh-capture/istio-cni/internal/netfilter/detect"
+	"github.com/mesh-capture/istio-cni/internal/netfilter/iptables"
+	"github.com/mesh-capture/istio-cni/internal/netfilter/nftables"
+	"github.com/mesh-capture/istio-cni/internal/remedy"
 	"github.com/mesh-capture/istio-cni/pkg/capture"
-	"github.com/mesh-capture/istio-cni/pkg/iptables"
-	"github.com/mesh-capture/istio-cni/pkg/nftables"
 )
 
-// Backend is a way to hold the rules, or a choice among them.
-type Backend string
-
-// The backends.
-const (
-	// Auto is the first of IptablesNFT, IptablesLegacy and Nftables that works. So is the empty string.
-	Auto Backend = "auto"
-	// Iptables is the first flavour that works; a pod in a user namespace gets Nftables.
-	Iptables       Backend = "iptables"
-	IptablesNFT            = Backend(detect.IptablesNFT)
-	IptablesLegacy         = Backend(detect.IptablesLegacy)
-	Nftables               = Backend(detect.Nftables)
-	// IstioNftables is only ever found: Istio's own tables, which count as capture but cannot be compared.
-	IstioNftables = Backend(detect.IstioNftables)
-)
-
-// ParseBackend reads a backend's name.
-func ParseBackend(text string) (Backend, error) {
-	switch b := Backend(strings.ToLower(strings.TrimSpace(text))); b {
-	case "", Auto:
-		return Auto, nil
-	case Iptables, IptablesNFT, IptablesLegacy, Nftables:
-		return b, nil
-	}
-	return "", fmt.Errorf("%q is not a backend; write auto, iptables or nftables", text)
-}
-
-// candidates lists the backends to try in a namespace with no rules.
-func (b Backend) candidates(userNamespace bool) ([]Backend, error) {
-	flavor := b == IptablesNFT || b == IptablesLegacy
-	switch {
-	case userNamespace && flavor:
-		return nil, errors.New("the pod has its own user namespace, where iptables cannot match the proxy's UID from outside; use nftables, or let the backend be chosen")
-	case userNamespace, b == Nftables:
-		return []Backend{Nftables}, nil
-	case flavor:
-		return []Backend{b}, nil
-	case b == Iptables:
-		return []Backend{IptablesNFT, IptablesLegacy}, nil
-	}
-	return []Backend{IptablesNFT, IptablesLegacy, Nftables}, nil
-}
-
+// driver writes and reads one policy's rules on one backend.
 type driver interface {
 	Create(context.Context, capture.Ruleset) error
-	Apply(context.Context, capture.Ruleset) (bool, error)
-	Reconcile(context.Context, capture.Ruleset) (bool, error)
+	Apply(context.Context, capture.Ruleset) (changed bool, err error)
+	Reconcile(context.Context, capture.Ruleset) (changed bool, err error)
 	Check(context.Context, capture.Ruleset) error
-	Remove(context.Context) (bool, error)
 	Read(context.Context) (capture.Ruleset, error)
 }
 
-func (b Backend) driver() driver {
-	switch b {
-	case IptablesNFT:
-		return iptables.Backend{Flavor: iptables.NFT}
-	case IptablesLegacy:
-		return iptables.Backend{Flavor: iptables.Legacy}
+func driverFor(backend netfilter.Backend, policy *netfilter.Policy) driver {
+	if backend.IsIptablesFlavor() {
+		return iptables.Driver{Backend: backend, Policy: policy}
 	}
-	return nftables.Backend{}
+	return nftables.Driver{Policy: policy}
 }
 
-// holders lists the backends that have capture chains. One whose rules are in use comes first, then
-// one that this host is likeliest to be able to drive.
-func holders(tables []detect.Table) []Backend {
-	var inUse, idle []Backend
-	for _, b := range []Backend{IstioNftables, Nftables, IptablesNFT, IptablesLegacy} {
-		own := slices.DeleteFunc(slices.Clone(tables), func(t detect.Table) bool { return Backend(t.Place) != b })
+// backendsHolding lists the backends that have any of these tables. Those whose rules are hooked in
+// come first. Within each group, the one that this host is likeliest to be able to drive does.
+func backendsHolding(tables detect.Tables) []netfilter.Backend {
+	var inUse, idle []netfilter.Backend
+	for _, b := range []netfilter.Backend{netfilter.IstioNftables, netfilter.Nftables, netfilter.IptablesNFT, netfilter.IptablesLegacy} {
+		own := tables.On(b)
 		if slices.ContainsFunc(own, func(t detect.Table) bool { return len(t.Hooked) > 0 }) {
 			inUse = append(inUse, b)
 		} else if len(own) > 0 {
@@ -90,25 +46,38 @@ func holders(tables []detect.Table) []Backend {
 	return append(inUse, idle...)
 }
 
-// capturing returns the backend whose rules are hooked in wherever the wanted rules need to be.
-func capturing(tables []detect.Table, config capture.Config, families []capture.Family) (Backend, bool) {
-	for _, b := range holders(tables) {
-		hooked := func(family capture.Family, chain capture.ChainName, names ...capture.TableName) bool {
-			return slices.ContainsFunc(tables, func(t detect.Table) bool {
-				return Backend(t.Place) == b && (t.Family == family || b == IstioNftables) &&
-					slices.Contains(names, t.Name) && slices.Contains(t.Hooked, chain)
-			})
+// capturingBackend returns the backend whose rules are hooked in everywhere that the State needs them to be.
+func capturingBackend(tables detect.Tables, want State) (netfilter.Backend, bool) {
+	for _, backend := range backendsHolding(tables) {
+		families, hooks := want.Families, want.Hooks
+		// Istio's own tables serve both families at once, and we know only where they take outbound traffic.
+		if backend == netfilter.IstioNftables {
+			families, hooks = []capture.Family{capture.IPv4}, []Hook{{capture.NAT, capture.Output}}
 		}
-		inbound := capture.NAT
-		if config.Mode == capture.ModeTProxy {
-			inbound = capture.Mangle
-		}
-		if !slices.ContainsFunc(families, func(f capture.Family) bool {
-			return !hooked(f, capture.Output, capture.NAT) ||
-				b != IstioNftables && !config.InboundPorts.None() && !hooked(f, capture.Prerouting, inbound)
-		}) {
-			return b, true
+		if hookedIn(tables.On(backend), families, hooks) {
+			return backend, true
 		}
 	}
 	return "", false
+}
+
+func hookedIn(tables detect.Tables, families []capture.Family, hooks []Hook) bool {
+	for _, family := range families {
+		for _, hook := range hooks {
+			if !slices.ContainsFunc(tables, func(t detect.Table) bool {
+				return t.Family == family && t.Name == hook.Table && slices.Contains(t.Hooked, hook.Chain)
+			}) {
+				return false
+			}
+		}
+	}
+	return true
+}
+
+// explainMissingProgram adds the remedy for rules that are on a flavour of iptables that the host lacks.
+func explainMissingProgram(backend netfilter.Backend, err error) error {
+	if errors.Is(err, exec.ErrNotFound) {
+		return remedy.Wrap(fmt.Errorf("the pod has %s rules, but %w", backend, err), "install that flavour of iptables")
+	}
+	return err
 }

@@ -4,12 +4,14 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
+	"reflect"
 	"slices"
 	"strings"
 	"sync"
 	"sync/atomic"
 	"testing"
 
+	"github.com/mesh-capture/istio-cni/internal/netfilter"
 	"github.com/mesh-capture/istio-cni/internal/testutil/testenv"
 	"github.com/mesh-capture/istio-cni/internal/testutil/testnet"
 	"github.com/mesh-capture/istio-cni/pkg/capture"
@@ -29,11 +31,11 @@ var mesh = testnet.Mesh
 type pod struct {
 	*testnet.Fixture
 	netns   *Namespace
-	backend Backend
+	backend netfilter.Backend
 	t       *testing.T
 }
 
-func open(t *testing.T, f *testnet.Fixture, backend Backend) pod {
+func open(t *testing.T, f *testnet.Fixture, backend netfilter.Backend) pod {
 	t.Helper()
 	testenv.Program(t, "iptables-legacy")
 	netns, err := Open(f.Pod.Path)
@@ -44,7 +46,9 @@ func open(t *testing.T, f *testnet.Fixture, backend Backend) pod {
 	return pod{f, netns, backend, t}
 }
 
-var backends = []Backend{IptablesNFT, IptablesLegacy, Nftables}
+var backends = []netfilter.Backend{netfilter.IptablesNFT, netfilter.IptablesLegacy, netfilter.Nftables}
+
+func only(backend netfilter.Backend) []netfilter.Backend { return []netfilter.Backend{backend} }
 
 func onEachBackend(t *testing.T, test func(*testing.T, pod)) {
 	for _, backend := range backends {
@@ -56,11 +60,11 @@ func onEachBackend(t *testing.T, test func(*testing.T, pod)) {
 
 func (p pod) apply(c capture.Config, existing Existing, wantChange bool) {
 	p.t.Helper()
-	result, err := p.netns.Apply(p.t.Context(), c, Options{Backend: p.backend, Existing: existing})
+	result, err := p.netns.Apply(p.t.Context(), Sidecar{Config: c}, Options{Backends: only(p.backend), Existing: existing})
 	if err != nil || result.Backend != p.backend || result.Changed != wantChange {
 		p.t.Fatalf("got %+v, %v; want changed=%v on %s", result, err, wantChange, p.backend)
 	}
-	if _, err := p.netns.Check(p.t.Context(), c); err != nil {
+	if _, err := p.netns.Check(p.t.Context(), Sidecar{Config: c}); err != nil {
 		p.t.Fatalf("check after apply: %v", err)
 	}
 }
@@ -68,7 +72,7 @@ func (p pod) apply(c capture.Config, existing Existing, wantChange bool) {
 // edit runs the command for the backend under test.
 func (p pod) edit(iptables, nft string) {
 	p.t.Helper()
-	if p.backend == Nftables {
+	if p.backend == netfilter.Nftables {
 		p.Run(nft, "nft", "-f", "-")
 	} else {
 		p.Run("", string(p.backend), strings.Fields(iptables)...)
@@ -93,7 +97,7 @@ func (p pod) dump() string {
 
 func (p pod) wantCapturedFlag(c capture.Config, want bool) {
 	p.t.Helper()
-	if backend, got, err := p.netns.Captured(c); err != nil || got != want || want && backend != p.backend {
+	if backend, got, err := p.netns.Captured(Sidecar{Config: c}); err != nil || got != want || want && backend != p.backend {
 		p.t.Errorf("Captured is %q, %v, %v; want %v", backend, got, err, want)
 	}
 }
@@ -107,11 +111,11 @@ func TestASecondRunChangesNothing(t *testing.T) {
 		p.WantCaptured(true)
 		p.wantCapturedFlag(c, true)
 		before := p.dump()
-		for _, existing := range []Existing{Complete, Keep, Replace} {
+		for _, existing := range []Existing{Complete, Keep, ReplaceIfDifferent, Replace} {
 			p.apply(c, existing, false)
 		}
-		for _, other := range append(slices.Clone(backends), Auto) {
-			if result, err := p.netns.Apply(t.Context(), c, Options{Backend: other}); err != nil || result != (Result{Backend: p.backend}) {
+		for _, other := range append(slices.Clone(backends), netfilter.Auto) {
+			if result, err := p.netns.Apply(t.Context(), Sidecar{Config: c}, Options{Backends: only(other)}); err != nil || !reflect.DeepEqual(result, Result{Backend: p.backend}) {
 				t.Errorf("asking for %s gave %+v, %v", other, result, err)
 			}
 		}
@@ -126,10 +130,10 @@ func TestRulesThatDifferAreLeftUnlessReplaced(t *testing.T) {
 		p.apply(mesh(t, nil), Complete, true)
 		before, other := p.dump(), mesh(t, everything)
 		var mismatch *capture.Mismatch
-		if _, err := p.netns.Apply(t.Context(), other, Options{}); !errors.As(err, &mismatch) {
+		if _, err := p.netns.Apply(t.Context(), Sidecar{Config: other}, Options{}); !errors.As(err, &mismatch) {
 			t.Errorf("got %v, want a mismatch", err)
 		}
-		if result, err := p.netns.Apply(t.Context(), mesh(t, settings{capture.ExcludeOutboundPorts: "80"}), Options{Existing: Keep}); err != nil || result.Changed {
+		if result, err := p.netns.Apply(t.Context(), Sidecar{Config: mesh(t, settings{capture.ExcludeOutboundPorts: "80"})}, Options{Existing: Keep}); err != nil || result.Changed {
 			t.Errorf("Keep gave %+v, %v", result, err)
 		}
 		if after := p.dump(); after != before {
@@ -140,7 +144,7 @@ func TestRulesThatDifferAreLeftUnlessReplaced(t *testing.T) {
 		if got := p.Send(p.Out(v6, 3306)); got.Server != "peer" {
 			t.Errorf("an excluded port reached %+v", got)
 		}
-		p.apply(mesh(t, nil), Replace, true)
+		p.apply(mesh(t, nil), ReplaceIfDifferent, true)
 		p.WantCaptured(true)
 		if after := p.dump(); strings.Contains(after, "fwmark") || strings.Contains(after, "table 300") || strings.Contains(strings.ToUpper(after), "TPROXY") {
 			t.Errorf("TPROXY's rules or routes are left:\n%s", after)
@@ -151,7 +155,9 @@ func TestRulesThatDifferAreLeftUnlessReplaced(t *testing.T) {
 func TestAnInterruptedRunIsCompleted(t *testing.T) {
 	onEachBackend(t, func(t *testing.T, p pod) {
 		c := mesh(t, everything)
-		if err := p.netns.Do(func() error { return p.backend.driver().Create(t.Context(), capture.Rules(c, v4, v6)[:4]) }); err != nil {
+		if err := p.netns.Do(func() error {
+			return driverFor(p.backend, netfilter.Sidecar).Create(t.Context(), capture.Rules(c, v4, v6)[:4])
+		}); err != nil {
 			t.Fatal(err)
 		}
 		p.wantCapturedFlag(c, false)
@@ -177,11 +183,11 @@ func TestCheckSeesTampering(t *testing.T) {
 		tamper := func(name string, edit func()) {
 			p.apply(c, Replace, true)
 			edit()
-			if _, err := p.netns.Check(t.Context(), c); err == nil {
+			if _, err := p.netns.Check(t.Context(), Sidecar{Config: c}); err == nil {
 				t.Fatalf("Check missed %s", name)
 			}
 		}
-		if _, err := p.netns.Check(t.Context(), c); !errors.Is(err, ErrNoRules) {
+		if _, err := p.netns.Check(t.Context(), Sidecar{Config: c}); !errors.Is(err, ErrNoRules) {
 			t.Errorf("an empty namespace gave %v", err)
 		}
 		tamper("an added rule", func() {
@@ -219,7 +225,7 @@ func TestRemoveNeedsNoSettingsAndLeavesOthersAlone(t *testing.T) {
 		p.apply(mesh(t, nil), Complete, true)
 		p.apply(mesh(t, everything), Replace, true)
 		for _, wantChange := range []bool{true, false} {
-			if changed, err := p.netns.Remove(t.Context(), capture.DefaultConfig()); err != nil || changed != wantChange {
+			if changed, err := p.netns.Remove(t.Context(), Sidecar{Config: capture.DefaultConfig()}); err != nil || changed != wantChange {
 				t.Errorf("Remove gave %v, %v", changed, err)
 			}
 		}
@@ -254,7 +260,7 @@ func TestReconcileLeavesNoUncapturedMoment(t *testing.T) {
 			})
 		}
 		for i := range 6 {
-			if _, err := p.netns.Apply(t.Context(), configs[(i+1)%2], Options{Existing: Replace}); err != nil {
+			if _, err := p.netns.Apply(t.Context(), Sidecar{Config: configs[(i+1)%2]}, Options{Existing: Replace}); err != nil {
 				t.Error(err)
 			}
 		}
@@ -264,12 +270,12 @@ func TestReconcileLeavesNoUncapturedMoment(t *testing.T) {
 }
 
 func TestRacingWritersMakeOneRuleSet(t *testing.T) {
-	p, c := open(t, testnet.NewFixture(t, v4), Auto), mesh(t, nil)
+	p, c := open(t, testnet.NewFixture(t, v4), netfilter.Auto), mesh(t, nil)
 	var writers sync.WaitGroup
 	var changes atomic.Int32
 	for _, backend := range slices.Repeat(backends, 3) {
 		writers.Go(func() {
-			result, err := p.netns.Apply(t.Context(), c, Options{Backend: backend})
+			result, err := p.netns.Apply(t.Context(), Sidecar{Config: c}, Options{Backends: only(backend)})
 			if err != nil {
 				t.Error(err)
 			} else if result.Changed {
@@ -345,22 +351,23 @@ func TestOwnerGroupsAtTheLimit(t *testing.T) {
 }
 
 func TestAnIPv6PodThatGainsAnIPv4AddressStaysCaptured(t *testing.T) {
-	p, c := open(t, testnet.NewFixture(t, v6), Nftables), mesh(t, settings{capture.DualStack: "false"})
+	p, c := open(t, testnet.NewFixture(t, v6), netfilter.Nftables), mesh(t, settings{capture.DualStack: "false"})
 	p.apply(c, Complete, true)
 	p.Run("", "ip", "addr", "add", "192.0.2.193/26", "dev", "virt0")
-	_, checkErr := p.netns.Check(t.Context(), c)
-	if result, err := p.netns.Apply(t.Context(), c, Options{Existing: Replace, KeepIPv6: true}); err != nil || checkErr != nil || result.Changed {
+	wanted := Sidecar{Config: c, KeepIPv6: true}
+	_, checkErr := p.netns.Check(t.Context(), wanted)
+	if result, err := p.netns.Apply(t.Context(), wanted, Options{Existing: Replace}); err != nil || checkErr != nil || result.Changed {
 		t.Errorf("got %+v, %v, %v", result, err, checkErr)
 	}
 	p.WantCaptured(true)
 }
 
 func TestAnotherRouteTableIsADifference(t *testing.T) {
-	p := open(t, testnet.NewFixture(t, v4), Nftables)
+	p := open(t, testnet.NewFixture(t, v4), netfilter.Nftables)
 	p.Run("", "nft", "add table ip istio-proxy-nat") // an empty table is no obstacle
 	p.apply(mesh(t, settings{capture.InterceptionMode: "TPROXY"}), Complete, true)
 	before, other := p.dump(), mesh(t, settings{capture.InterceptionMode: "TPROXY", capture.TProxyTable: "134"})
-	if _, err := p.netns.Apply(t.Context(), other, Options{}); !errors.Is(err, ErrOtherRoutes) || p.dump() != before {
+	if _, err := p.netns.Apply(t.Context(), Sidecar{Config: other}, Options{}); !errors.Is(err, ErrOtherRoutes) || p.dump() != before {
 		t.Errorf("got %v, and:\n%s", err, p.dump())
 	}
 	p.apply(other, Replace, true)
@@ -375,13 +382,14 @@ const istioNftables = `table inet istio-proxy-nat {
 }`
 
 func TestIstiosNftablesRulesCountAsCapture(t *testing.T) {
-	p, c := open(t, testnet.NewFixture(t, v4, v6), IstioNftables), mesh(t, nil)
+	p, c := open(t, testnet.NewFixture(t, v4, v6), netfilter.IstioNftables), mesh(t, nil)
 	p.Run(istioNftables, "nft", "-f", "-")
 	p.Run("", "ip", "addr", "add", "::6/128", "dev", "lo")
 	p.wantCapturedFlag(c, true)
 	p.apply(c, Complete, false)
 	p.apply(c, Keep, false)
-	p.backend = Nftables
+	p.apply(c, ReplaceIfDifferent, false)
+	p.backend = netfilter.Nftables
 	p.apply(c, Replace, true)
 	p.WantCaptured(true)
 	if after := p.dump(); strings.Contains(after, "table inet") {

@@ -7,11 +7,13 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
 	"strings"
 	"syscall"
 	"testing"
 	"time"
 
+	"github.com/mesh-capture/istio-cni/internal/netfilter"
 	"github.com/mesh-capture/istio-cni/internal/testutil/testenv"
 	"github.com/mesh-capture/istio-cni/internal/testutil/testnet"
 )
@@ -37,20 +39,63 @@ func TestAutoTakesTheFirstBackendThatWorks(t *testing.T) {
 	const nft, legacy, broken = "xtables-nft-multi", "xtables-legacy-multi", "echo no such module; exit 2"
 	for name, tc := range map[string]struct {
 		programs map[string]string
-		want     Backend
+		want     netfilter.Backend
+		// reasons has a part of the reason for each backend that is passed over.
+		reasons []string
 	}{
-		"both flavours":    {map[string]string{"iptables-nft-restore": nft, "ip6tables-nft-restore": nft, "iptables-legacy-restore": legacy}, IptablesNFT},
-		"plain names only": {map[string]string{"iptables-restore": legacy, "ip6tables-restore": legacy}, IptablesLegacy},
-		"no programs":      {nil, Nftables},
-		"no IPv6 programs": {map[string]string{"iptables-nft-restore": nft}, Nftables},
+		"both flavours": {map[string]string{"iptables-nft-restore": nft, "ip6tables-nft-restore": nft, "iptables-legacy-restore": legacy},
+			netfilter.IptablesNFT, nil},
+		"plain names only": {map[string]string{"iptables-restore": legacy, "ip6tables-restore": legacy},
+			netfilter.IptablesLegacy, []string{"iptables-nft: ip6tables-nft-restore: executable file not found"}},
+		"no programs": {nil,
+			netfilter.Nftables, []string{"iptables-nft: ip6tables-nft-restore", "iptables-legacy: ip6tables-legacy-restore"}},
+		"no IPv6 programs": {map[string]string{"iptables-nft-restore": nft},
+			netfilter.Nftables, []string{"iptables-nft: ip6tables-nft-restore", "iptables-legacy: ip6tables-legacy-restore"}},
 		"a flavour that fails halfway": {map[string]string{"iptables-nft-restore": broken, "ip6tables-nft-restore": nft, "ip6tables-nft": nft,
-			"iptables-legacy-restore": legacy, "ip6tables-legacy-restore": legacy}, IptablesLegacy},
+			"iptables-legacy-restore": legacy, "ip6tables-legacy-restore": legacy},
+			netfilter.IptablesLegacy, []string{"exit status 2: no such module"}},
 	} {
 		t.Run(name, func(t *testing.T) {
 			p := open(t, testnet.NewFixture(t, v4, v6), tc.want)
 			t.Run("apply", func(t *testing.T) {
 				hostWith(t, tc.programs)
-				if got, err := p.netns.Apply(t.Context(), mesh(t, nil), Options{}); err != nil || got != (Result{tc.want, true, true}) {
+				got, err := p.netns.Apply(t.Context(), Sidecar{Config: mesh(t, nil)}, Options{})
+				if err != nil || got.Backend != tc.want || !got.Changed || !got.HostChoice || !slices.EqualFunc(got.PassedOver.Strings(), tc.reasons, strings.Contains) {
+					t.Fatalf("got %+v, %v", got, err)
+				}
+			})
+			p.WantCaptured(true)
+			if held, err := p.netns.Read(t.Context()); err != nil || len(held) != 1 {
+				t.Errorf("%d backends hold rules (%v):\n%s", len(held), err, p.dump())
+			}
+		})
+	}
+}
+
+func TestABackendWhoseRulesAreNotConfirmedIsUndoneAndPassedOver(t *testing.T) {
+	const nft, legacy = "xtables-nft-multi", "xtables-legacy-multi"
+	wanted, probeErr := Sidecar{Config: mesh(t, nil)}, errors.New("nothing was redirected")
+	probeFailures := 1
+	for name, tc := range map[string]struct {
+		restore string
+		options Options
+		reason  string
+	}{
+		"it succeeds and writes nothing": {"exit 0", Options{ReadBack: true}, "did not read back"},
+		"its rules fail the probe": {nft, Options{Probe: func(context.Context) error {
+			probeFailures--
+			if probeFailures >= 0 {
+				return probeErr
+			}
+			return nil
+		}}, probeErr.Error()},
+	} {
+		t.Run(name, func(t *testing.T) {
+			p := open(t, testnet.NewFixture(t, v4), netfilter.IptablesLegacy)
+			t.Run("apply", func(t *testing.T) {
+				hostWith(t, map[string]string{"iptables-nft-restore": tc.restore, "iptables-nft": nft, "iptables-legacy-restore": legacy, "iptables-legacy": legacy})
+				got, err := p.netns.Apply(t.Context(), wanted, tc.options)
+				if err != nil || got.Backend != p.backend || len(got.PassedOver) != 1 || !strings.Contains(got.PassedOver.Error(), tc.reason) {
 					t.Fatalf("got %+v, %v", got, err)
 				}
 			})
@@ -63,11 +108,11 @@ func TestAutoTakesTheFirstBackendThatWorks(t *testing.T) {
 }
 
 func TestAFailedApplyLeavesNothing(t *testing.T) {
-	p := open(t, testnet.NewFixture(t, v4, v6), Iptables)
+	p := open(t, testnet.NewFixture(t, v4, v6), netfilter.Iptables)
 	before := p.dump()
 	t.Run("apply", func(t *testing.T) {
 		hostWith(t, nil)
-		_, err := p.netns.Apply(t.Context(), mesh(t, everything), Options{Backend: Iptables})
+		_, err := p.netns.Apply(t.Context(), Sidecar{Config: mesh(t, everything)}, Options{Backends: only(netfilter.Iptables)})
 		if err == nil || !strings.Contains(err.Error(), "ip6tables-nft-restore") || !strings.Contains(err.Error(), "install iptables") {
 			t.Errorf("got %v", err)
 		}
@@ -105,12 +150,13 @@ func TestAPodInAUserNamespaceGetsNftables(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	p, c := open(t, testnet.FixtureAround(t, sandbox, v4), Nftables), mesh(t, nil)
+	p, c := open(t, testnet.FixtureAround(t, sandbox, v4), netfilter.Nftables), mesh(t, nil)
 
-	if _, err := p.netns.Apply(t.Context(), c, Options{Backend: IptablesLegacy}); err == nil || !strings.Contains(err.Error(), "user namespace") {
+	if _, err := p.netns.Apply(t.Context(), Sidecar{Config: c}, Options{Backends: only(netfilter.IptablesLegacy)}); err == nil || !strings.Contains(err.Error(), "user namespace") {
 		t.Errorf("a forced flavour gave %v", err)
 	}
-	if got, err := p.netns.Apply(t.Context(), c, Options{Backend: Iptables}); err != nil || got != (Result{Backend: Nftables, Changed: true}) {
+	if got, err := p.netns.Apply(t.Context(), Sidecar{Config: c}, Options{Backends: only(netfilter.Iptables)}); err != nil || got.Backend != netfilter.Nftables ||
+		!got.Changed || got.HostChoice || !errors.Is(got.PassedOver, errUserNamespace) {
 		t.Fatalf("got %+v, %v", got, err)
 	}
 	for id, want := range map[uint32]string{hostID + 1000: testnet.Proxy, hostID + 1337: "peer", 1337: testnet.Proxy} {
@@ -123,11 +169,11 @@ func TestAPodInAUserNamespaceGetsNftables(t *testing.T) {
 }
 
 func TestAHeldLockEndsWithTheDeadline(t *testing.T) {
-	p := open(t, testnet.NewFixture(t, v4), Auto)
+	p := open(t, testnet.NewFixture(t, v4), netfilter.Auto)
 	err := p.netns.locked(t.Context(), func() error {
 		ctx, cancel := context.WithTimeout(t.Context(), 20*time.Millisecond)
 		defer cancel()
-		_, err := p.netns.Apply(ctx, mesh(t, nil), Options{})
+		_, err := p.netns.Apply(ctx, Sidecar{Config: mesh(t, nil)}, Options{})
 		return err
 	})
 	if !errors.Is(err, context.DeadlineExceeded) {
@@ -170,7 +216,7 @@ func TestTheNodesXtablesLockIsNotWaitedFor(t *testing.T) {
 		"by an older one":                        spy(t, "iptables-legacy-restore", "unset XTABLES_LOCKFILE") + holdLock,
 	} {
 		t.Run(name, func(t *testing.T) {
-			p := open(t, testnet.NewFixture(t, v4), IptablesLegacy)
+			p := open(t, testnet.NewFixture(t, v4), netfilter.IptablesLegacy)
 			onHost(t, p, setup, "--force-iptables-binary=legacy", "-o", "80")
 			onHost(t, p, setup, "--reconcile")
 			p.WantCaptured(true)
@@ -179,7 +225,7 @@ func TestTheNodesXtablesLockIsNotWaitedFor(t *testing.T) {
 }
 
 func TestIptablesIsNotShownNetworkSourcesOfUsers(t *testing.T) {
-	p := open(t, testnet.NewFixture(t, v4), IptablesNFT)
+	p := open(t, testnet.NewFixture(t, v4), netfilter.IptablesNFT)
 	conf, seen := filepath.Join(t.TempDir(), "nsswitch.conf"), filepath.Join(t.TempDir(), "seen")
 	if err := os.WriteFile(conf, []byte("passwd: files [NOTFOUND=continue] ldap\n"), 0o600); err != nil {
 		t.Fatal(err)

@@ -1,5 +1,6 @@
-// Package dataplane programs one pod's network namespace: it picks the backend, holds the pod's lock,
-// and keeps the routes in step with the rules. The plugin, istio-init and repair all go through it.
+// Package dataplane makes one pod's network namespace match a wanted State. It holds the pod's lock,
+// chooses the backend, and keeps the addresses and routes in step with the rules. What the rules
+// should be is its callers' business: the plugin, istio-init, repair and doctor.
 package dataplane
 
 import (
@@ -8,17 +9,22 @@ import (
 	"fmt"
 	"net/netip"
 	"os"
-	"runtime"
 	"time"
 
 	"github.com/containernetworking/plugins/pkg/ns"
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
+
+	"github.com/mesh-capture/istio-cni/internal/remedy"
 )
 
 const ownNamespace = "/proc/thread-self/ns/net"
 
 // Namespace is an open network namespace. It stays the same one even if its path is reused.
+//
+// A thread is in only one network namespace, so each method runs its work on a thread that it has
+// moved into this one. Methods may be called from several goroutines. Those that read or change rules
+// take a lock on the namespace itself, which excludes other processes too but delays no other pod.
 type Namespace struct {
 	handle ns.NetNS
 	// own is true for this process's namespace, which needs no entering and so no SYS_ADMIN.
@@ -32,9 +38,23 @@ func Open(path string) (*Namespace, error) {
 	}
 	handle, err := ns.GetNS(path)
 	if err != nil {
-		return nil, fmt.Errorf("open the network namespace %s: %w; name a file such as /run/netns/NAME or /proc/PID/ns/net", path, err)
+		return nil, remedy.Wrap(fmt.Errorf("open the network namespace %s: %w", path, err), "name a file such as /run/netns/NAME or /proc/PID/ns/net")
 	}
 	return &Namespace{handle, sameFile(int(handle.Fd()), ownNamespace)}, nil
+}
+
+// Temporary makes an empty namespace with lo up, which the kernel deletes once it is closed.
+func Temporary() (*Namespace, error) {
+	handle, err := ns.TempNetNS()
+	if err != nil {
+		return nil, fmt.Errorf("make a network namespace: %w", err)
+	}
+	n := &Namespace{handle: handle}
+	if err := n.Do(func() error { return netlink.LinkSetUp(loopback()) }); err != nil {
+		n.Close()
+		return nil, fmt.Errorf("bring lo up in a new network namespace: %w", err)
+	}
+	return n, nil
 }
 
 // Close releases the namespace.
@@ -43,28 +63,23 @@ func (n *Namespace) Close() error { return n.handle.Close() }
 // IsOwn reports whether this is the process's own namespace.
 func (n *Namespace) IsOwn() bool { return n.own }
 
-// Do runs fn with the calling thread in the namespace. Goroutines that fn starts are not in it.
+var errCannotEnter = errors.New("enter the network namespace")
+
+// Do runs fn on a thread in the namespace. Goroutines that fn starts are not in it. If the thread
+// cannot return to this process's namespace afterwards, the library ends it, so nothing else runs there.
 func (n *Namespace) Do(fn func() error) error {
 	if n.own {
 		return fn()
 	}
-	// The library's Do moves to another thread and back, which costs an ADD more than the namespace does.
-	runtime.LockOSThread()
-	defer runtime.UnlockOSThread()
-	home, err := unix.Open(ownNamespace, unix.O_RDONLY|unix.O_CLOEXEC, 0)
-	if err != nil {
-		return fmt.Errorf("open %s: %w", ownNamespace, err)
+	entered := false
+	err := n.handle.Do(func(ns.NetNS) error {
+		entered = true
+		return fn()
+	})
+	if !entered {
+		return fmt.Errorf("%w: %w", errCannotEnter, err)
 	}
-	defer unix.Close(home)
-	if err := unix.Setns(int(n.handle.Fd()), unix.CLONE_NEWNET); err != nil {
-		return fmt.Errorf("enter the network namespace %s: %w", n.handle.Path(), err)
-	}
-	defer func() {
-		if err := unix.Setns(home, unix.CLONE_NEWNET); err != nil {
-			panic("a thread cannot leave a pod's network namespace: " + err.Error())
-		}
-	}()
-	return fn()
+	return err
 }
 
 // Addrs returns the addresses of every interface.
@@ -77,7 +92,7 @@ func (n *Namespace) Addrs() (addrs []netip.Addr, err error) {
 }
 
 func listAddrs() ([]netip.Addr, error) {
-	list, err := dump(func() ([]netlink.Addr, error) { return netlink.AddrList(nil, netlink.FAMILY_ALL) })
+	list, err := retryDump(func() ([]netlink.Addr, error) { return netlink.AddrList(nil, netlink.FAMILY_ALL) })
 	if err != nil {
 		return nil, fmt.Errorf("list the pod's addresses: %w", err)
 	}
@@ -90,8 +105,8 @@ func listAddrs() ([]netip.Addr, error) {
 	return addrs, nil
 }
 
-// dump repeats a listing that a concurrent change cut short, as IPv6 autoconfiguration does in a new pod.
-func dump[T any](list func() ([]T, error)) (items []T, err error) {
+// retryDump repeats a listing that a concurrent change cut short, as IPv6 autoconfiguration does in a new pod.
+func retryDump[T any](list func() ([]T, error)) (items []T, err error) {
 	for range 10 {
 		if items, err = list(); !errors.Is(err, netlink.ErrDumpInterrupted) {
 			break
@@ -114,20 +129,20 @@ func (n *Namespace) locked(ctx context.Context, fn func() error) error {
 	for errors.Is(unix.Flock(int(file.Fd()), unix.LOCK_EX|unix.LOCK_NB), unix.EWOULDBLOCK) {
 		select {
 		case <-ctx.Done():
-			return fmt.Errorf("another process holds the lock on %s: %w; lslocks names it", n.handle.Path(), ctx.Err())
+			return remedy.Wrap(fmt.Errorf("another process holds the lock on %s: %w", n.handle.Path(), ctx.Err()), "lslocks names it")
 		case <-time.After(retry):
 		}
 	}
 	// A child that another goroutine is starting holds a copy of the descriptor, so closing is not enough.
 	defer unix.Flock(int(file.Fd()), unix.LOCK_UN) //nolint:errcheck // closing unlocks it too
-	return n.do(fn)
+	return n.doPrivileged(fn)
 }
 
-// do is Do with the remedy for missing privileges.
-func (n *Namespace) do(fn func() error) error {
+// doPrivileged is Do for work that needs capabilities. It adds the remedy for lacking them.
+func (n *Namespace) doPrivileged(fn func() error) error {
 	err := n.Do(fn)
-	if errors.Is(err, os.ErrPermission) {
-		return fmt.Errorf("%w; run as root with NET_ADMIN and NET_RAW, and SYS_ADMIN for another namespace", err)
+	if errors.Is(err, os.ErrPermission) || errors.Is(err, errCannotEnter) {
+		return remedy.Wrap(err, "run as root with NET_ADMIN and NET_RAW, and SYS_ADMIN for another namespace")
 	}
 	return err
 }

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"net/netip"
 	"slices"
 
 	"github.com/vishvananda/netlink"
@@ -20,9 +21,8 @@ const loopbackIndex = 1
 
 var addressFamilies = map[capture.Family]int{capture.IPv4: unix.AF_INET, capture.IPv6: unix.AF_INET6}
 
-// passthrough6 is where the proxy calls the application from. IPv4 needs none, as all of 127/8 is local.
-func passthrough6() *netlink.Addr {
-	return &netlink.Addr{IPNet: netlink.NewIPNet(capture.IPv6.Passthrough().AsSlice()), Flags: unix.IFA_F_NODAD}
+func hostAddr(addr netip.Addr) *netlink.Addr {
+	return &netlink.Addr{IPNet: netlink.NewIPNet(addr.AsSlice()), Flags: unix.IFA_F_NODAD}
 }
 
 func loopback() netlink.Link {
@@ -45,13 +45,13 @@ type routing struct {
 
 func listRouting(family capture.Family) (routing, error) {
 	af := addressFamilies[family]
-	rules, err := dump(func() ([]netlink.Rule, error) { return netlink.RuleList(af) })
+	rules, err := retryDump(func() ([]netlink.Rule, error) { return netlink.RuleList(af) })
 	if errors.Is(err, unix.EAFNOSUPPORT) || errors.Is(err, unix.EOPNOTSUPP) { // no IPv6, or no policy routing
 		return routing{}, nil
 	} else if err != nil {
 		return routing{}, fmt.Errorf("list the %v policy rules: %w", family, err)
 	}
-	routes, err := dump(func() ([]netlink.Route, error) {
+	routes, err := retryDump(func() ([]netlink.Route, error) {
 		return netlink.RouteListFiltered(af, &netlink.Route{Type: unix.RTN_LOCAL}, netlink.RT_FILTER_TYPE|netlink.RT_FILTER_TABLE)
 	})
 	if err != nil {
@@ -66,84 +66,99 @@ func listRouting(family capture.Family) (routing, error) {
 	}, nil
 }
 
-func isRuleOf(c capture.Config) func(netlink.Rule) bool {
-	return func(r netlink.Rule) bool { return r.Mark == c.TProxyMark && r.Table == int(c.TProxyTable) }
+// isRule and isRoute recognise the two halves of the MarkRoute, whoever made them.
+func (m MarkRoute) isRule(r netlink.Rule) bool {
+	sameMask := m.Mask.IsWhole() || r.Mask != nil && *r.Mask == m.Mask.Bits()
+	return r.Mark == m.Mark && sameMask && r.Table == int(m.Table)
 }
 
-func isRouteOf(c capture.Config) func(netlink.Route) bool {
-	return func(r netlink.Route) bool { return r.Table == int(c.TProxyTable) }
+func (m MarkRoute) isRoute(r netlink.Route) bool { return r.Table == int(m.Table) }
+
+func (m MarkRoute) addRule(family capture.Family) error {
+	rule := netlink.NewRule()
+	rule.Family, rule.Mark, rule.Table, rule.Protocol = addressFamilies[family], m.Mark, int(m.Table), routeProtocol
+	if !m.Mask.IsWhole() {
+		rule.Mask = new(m.Mask.Bits())
+	}
+	if m.Priority != 0 {
+		rule.Priority = m.Priority
+	}
+	return netlink.RuleAdd(rule)
 }
 
-// gap is something that the rules rely on and the namespace lacks.
-type gap struct {
+func (m MarkRoute) addRoute(family capture.Family) error {
+	// A runtime may bring lo up only after the plugins have run.
+	return errors.Join(netlink.LinkSetUp(loopback()), netlink.RouteAdd(localRoute(family, int(m.Table))))
+}
+
+// missingPart is an address, a route or a policy rule that the State has and the namespace lacks.
+type missingPart struct {
 	name string
-	fill func() error
+	add  func() error
 }
 
-func gaps(c capture.Config, families []capture.Family) ([]gap, error) {
-	var found []gap
-	if slices.Contains(families, capture.IPv6) {
-		addrs, err := listAddrs()
+func missingParts(want State) ([]missingPart, error) {
+	var missing []missingPart
+	for _, addr := range want.LoopbackAddrs {
+		live, err := listAddrs()
 		if err != nil {
 			return nil, err
 		}
-		if !slices.Contains(addrs, capture.IPv6.Passthrough()) {
-			found = append(found, gap{"the address ::6 on lo", func() error { return netlink.AddrAdd(loopback(), passthrough6()) }})
+		if !slices.Contains(live, addr) {
+			missing = append(missing, missingPart{fmt.Sprintf("the address %v on lo", addr), func() error { return netlink.AddrAdd(loopback(), hostAddr(addr)) }})
 		}
 	}
-	if !c.NeedsRoutes() {
-		return found, nil
+	if !want.NeedsRoute {
+		return missing, nil
 	}
-	for _, family := range families {
+	route := want.Route
+	for _, family := range want.Families {
 		live, err := listRouting(family)
 		if err != nil {
 			return nil, err
 		}
-		if !slices.ContainsFunc(live.routes, isRouteOf(c)) {
-			found = append(found, gap{fmt.Sprintf("the %v route to lo in table %d", family, c.TProxyTable), func() error {
-				// A runtime may bring lo up only after the plugins have run.
-				return errors.Join(netlink.LinkSetUp(loopback()), netlink.RouteAdd(localRoute(family, int(c.TProxyTable))))
-			}})
+		if !slices.ContainsFunc(live.routes, route.isRoute) {
+			name := fmt.Sprintf("the %v route to lo in table %d", family, route.Table)
+			missing = append(missing, missingPart{name, func() error { return route.addRoute(family) }})
 		}
-		if !slices.ContainsFunc(live.rules, isRuleOf(c)) {
-			rule := netlink.NewRule()
-			rule.Family, rule.Mark, rule.Table, rule.Protocol = addressFamilies[family], c.TProxyMark, int(c.TProxyTable), routeProtocol
-			found = append(found, gap{fmt.Sprintf("the %v policy rule from mark %d to table %d", family, c.TProxyMark, c.TProxyTable),
-				func() error { return netlink.RuleAdd(rule) }})
+		if !slices.ContainsFunc(live.rules, route.isRule) {
+			name := fmt.Sprintf("the %v policy rule from mark %d to table %d", family, route.Mark, route.Table)
+			missing = append(missing, missingPart{name, func() error { return route.addRule(family) }})
 		}
 	}
-	return found, nil
+	return missing, nil
 }
 
-func addRoutes(c capture.Config, families []capture.Family) (changed bool, err error) {
-	missing, err := gaps(c, families)
-	for _, g := range missing {
-		if err := g.fill(); err != nil {
-			return true, fmt.Errorf("add %s: %w", g.name, err)
+// addRoutes adds the addresses, routes and policy rules that are missing.
+func addRoutes(want State) (changed bool, err error) {
+	missing, err := missingParts(want)
+	for _, part := range missing {
+		if err := part.add(); err != nil {
+			return true, fmt.Errorf("add %s: %w", part.name, err)
 		}
 	}
 	return len(missing) > 0, err
 }
 
-func checkRoutes(c capture.Config, families []capture.Family) error {
-	missing, err := gaps(c, families)
+func checkRoutes(want State) error {
+	missing, err := missingParts(want)
 	if len(missing) > 0 {
 		return fmt.Errorf("%s is missing", missing[0].name)
 	}
 	return err
 }
 
-// ErrOtherRoutes means that the pod has TPROXY routes from other settings.
+// ErrOtherRoutes means that the pod has routes of ours that were made from other settings.
 var ErrOtherRoutes = errors.New("the live TPROXY routes are not the wanted ones")
 
-func checkNoOtherRoutes(c capture.Config, families []capture.Family) error {
-	for _, family := range families {
+func checkNoOtherRoutes(want State) error {
+	for _, family := range want.Families {
 		live, err := listRouting(family)
 		if err != nil {
 			return err
 		}
 		for _, rule := range live.rules {
-			if rule.Protocol == routeProtocol && (!c.NeedsRoutes() || !isRuleOf(c)(rule)) {
+			if rule.Protocol == routeProtocol && (!want.NeedsRoute || !want.Route.isRule(rule)) {
 				return fmt.Errorf("%w: mark %d leads to table %d", ErrOtherRoutes, rule.Mark, rule.Table)
 			}
 		}
@@ -151,17 +166,18 @@ func checkNoOtherRoutes(c capture.Config, families []capture.Family) error {
 	return nil
 }
 
-func dropRoutes(c capture.Config) error {
-	_, err := pruneRoutes(c, nil)
-	return err
+// removeRoutes removes all of the policy's addresses, routes and policy rules.
+func removeRoutes(want State) (changed bool, err error) {
+	return pruneRoutes(State{Policy: want.Policy, Route: want.Route})
 }
 
-// pruneRoutes removes what is ours, but for what the Config needs in the families to keep. Istio's
-// carry no protocol, and are known by having the Config's mark and table.
-func pruneRoutes(c capture.Config, keep []capture.Family) (changed bool, err error) {
+// pruneRoutes removes the policy's addresses, routes and policy rules that the State does not need.
+// Ours are known by routeProtocol. Istio's have none, and are known by both halves matching want.Route.
+func pruneRoutes(want State) (changed bool, err error) {
 	var errs []error
 	removed := func(what string, err error) {
-		if changed = true; err != nil {
+		changed = true
+		if err != nil {
 			errs = append(errs, fmt.Errorf("remove %s: %w", what, err))
 		}
 	}
@@ -170,15 +186,18 @@ func pruneRoutes(c capture.Config, keep []capture.Family) (changed bool, err err
 		if err != nil {
 			return changed, err
 		}
-		needed := c.NeedsRoutes() && slices.Contains(keep, family)
-		pair := slices.ContainsFunc(live.rules, isRuleOf(c)) && slices.ContainsFunc(live.routes, isRouteOf(c))
+		needed := want.NeedsRoute && slices.Contains(want.Families, family)
+		bothHalves := slices.ContainsFunc(live.rules, want.Route.isRule) && slices.ContainsFunc(live.routes, want.Route.isRoute)
+		isStale := func(hasOurProtocol, matches bool) bool {
+			return (hasOurProtocol || bothHalves && matches) && (!needed || !matches)
+		}
 		for _, rule := range live.rules {
-			if match := isRuleOf(c)(rule); (rule.Protocol == routeProtocol || pair && match) && (!needed || !match) {
+			if isStale(rule.Protocol == routeProtocol, want.Route.isRule(rule)) {
 				removed("a policy rule", netlink.RuleDel(&rule))
 			}
 		}
 		for _, route := range live.routes {
-			if match := isRouteOf(c)(route); (route.Protocol == routeProtocol || pair && match) && (!needed || !match) {
+			if isStale(route.Protocol == routeProtocol, want.Route.isRoute(route)) {
 				stale := localRoute(family, route.Table)
 				stale.Protocol = route.Protocol
 				removed("a route", netlink.RouteDel(stale))
@@ -186,8 +205,10 @@ func pruneRoutes(c capture.Config, keep []capture.Family) (changed bool, err err
 		}
 	}
 	addrs, err := listAddrs()
-	if slices.Contains(addrs, capture.IPv6.Passthrough()) && !slices.Contains(keep, capture.IPv6) {
-		removed("::6 from lo", netlink.AddrDel(loopback(), passthrough6()))
+	for _, addr := range want.Policy.LoopbackAddrs {
+		if slices.Contains(addrs, addr) && !slices.Contains(want.LoopbackAddrs, addr) {
+			removed(addr.String()+" from lo", netlink.AddrDel(loopback(), hostAddr(addr)))
+		}
 	}
 	return changed, errors.Join(append(errs, err)...)
 }

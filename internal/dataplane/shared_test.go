@@ -4,19 +4,20 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/mesh-capture/istio-cni/internal/netfilter"
 	"github.com/mesh-capture/istio-cni/internal/testutil/testnet"
 	"github.com/mesh-capture/istio-cni/pkg/capture"
 )
 
 func (p pod) remove() {
 	p.t.Helper()
-	if changed, err := p.netns.Remove(p.t.Context(), capture.DefaultConfig()); err != nil || !changed {
+	if changed, err := p.netns.Remove(p.t.Context(), Sidecar{Config: capture.DefaultConfig()}); err != nil || !changed {
 		p.t.Fatalf("Remove gave %v, %v", changed, err)
 	}
 }
 
 func TestNativeChainsInIptablesTableHideNothing(t *testing.T) {
-	p, c := open(t, testnet.NewFixture(t, v4), IptablesNFT), mesh(t, nil)
+	p, c := open(t, testnet.NewFixture(t, v4), netfilter.IptablesNFT), mesh(t, nil)
 	p.apply(c, Complete, true)
 	p.Run(`table ip nat {
 		chain to_guest { tcp dport { 22, 23 } dnat to 192.0.2.130; }
@@ -32,13 +33,13 @@ func TestNativeChainsInIptablesTableHideNothing(t *testing.T) {
 }
 
 func TestARuleThatBypassesOursIsFoundAndKept(t *testing.T) {
-	for _, backend := range []Backend{IptablesNFT, IptablesLegacy} {
+	for _, backend := range []netfilter.Backend{netfilter.IptablesNFT, netfilter.IptablesLegacy} {
 		p, c := open(t, testnet.NewFixture(t, v4), backend), mesh(t, nil)
 		p.apply(c, Complete, true)
 		p.edit("-t nat -I OUTPUT -d 203.0.113.9 -j ACCEPT", "")
 		p.apply(c, Complete, false)
 		p.edit("-t nat -I OUTPUT -j RETURN", "")
-		if _, err := p.netns.Check(t.Context(), c); err == nil || !strings.Contains(err.Error(), "-A OUTPUT -j RETURN") {
+		if _, err := p.netns.Check(t.Context(), Sidecar{Config: c}); err == nil || !strings.Contains(err.Error(), "-A OUTPUT -j RETURN") {
 			t.Errorf("%s: Check gave %v", backend, err)
 		}
 		p.apply(c, Replace, true)
@@ -51,7 +52,7 @@ func TestARuleThatBypassesOursIsFoundAndKept(t *testing.T) {
 }
 
 func TestIstiosRulesInTheBuiltInChainsGoWithItsChains(t *testing.T) {
-	p := open(t, testnet.NewFixture(t, v4), IptablesNFT)
+	p := open(t, testnet.NewFixture(t, v4), netfilter.IptablesNFT)
 	p.Run(`*mangle
 :ISTIO_INBOUND - [0:0]
 -A PREROUTING -i eth0 -j RETURN

@@ -14,6 +14,8 @@ import (
 	"github.com/mesh-capture/istio-cni/internal/dataplane"
 	"github.com/mesh-capture/istio-cni/internal/dataplane/probe"
 	"github.com/mesh-capture/istio-cni/internal/logging"
+	"github.com/mesh-capture/istio-cni/internal/netfilter"
+	"github.com/mesh-capture/istio-cni/internal/remedy"
 	"github.com/mesh-capture/istio-cni/pkg/capture"
 	"github.com/mesh-capture/istio-cni/pkg/iptables"
 	"github.com/mesh-capture/istio-cni/pkg/nftables"
@@ -44,7 +46,7 @@ func programCommand(world World) *cobra.Command {
 		Use:   "istio-iptables",
 		Short: "Send a pod's traffic to its sidecar",
 		Long: "Writes the rules that send a network namespace's traffic to its sidecar proxy.\n\n" +
-			"Each long flag but --envoy-port and the log flags also has a variable: upper case, with _ for -.",
+			"You can set a flag with an environment variable: --dry-run is DRY_RUN. --envoy-port and the --log_* flags have none.",
 		Example: "  istio-iptables -i '*' -b '*' -d 15020,15021,15090 --dry-run\n  istio-iptables --cleanup-only",
 		RunE:    func(cmd *cobra.Command, _ []string) error { return p.run(cmd.Context()) },
 	}
@@ -92,23 +94,23 @@ func (p *program) run(ctx context.Context) error {
 	}
 	defer netns.Close()
 	if !p.skipRules {
-		if err := p.rules(ctx, netns, config, backend); err != nil {
+		if err := p.changeRules(ctx, netns, config, backend); err != nil {
 			return err
 		}
 	}
 	if p.validate && !p.dryRun && !p.cleanup {
-		return p.prove(ctx, netns, config)
+		return p.runValidation(ctx, netns, config)
 	}
 	return nil
 }
 
-func (p *program) backend() (dataplane.Backend, error) {
-	forced, ok := map[string]dataplane.Backend{"": dataplane.Auto, "nft": dataplane.IptablesNFT, "legacy": dataplane.IptablesLegacy}[strings.ToLower(strings.TrimSpace(p.flavor))]
+func (p *program) backend() (netfilter.Backend, error) {
+	forced, ok := map[string]netfilter.Backend{"": netfilter.Auto, "nft": netfilter.IptablesNFT, "legacy": netfilter.IptablesLegacy}[strings.ToLower(strings.TrimSpace(p.flavor))]
 	if !ok {
 		return "", fmt.Errorf("--force-iptables-binary: %q is not a flavour of iptables; write legacy or nft", p.flavor)
 	}
 	if p.native {
-		return dataplane.Nftables, nil
+		return netfilter.Nftables, nil
 	}
 	return forced, nil
 }
@@ -123,7 +125,7 @@ func (p *program) checkProbeFlags() error {
 	return nil
 }
 
-func (p *program) rules(ctx context.Context, netns *dataplane.Namespace, config capture.Config, backend dataplane.Backend) error {
+func (p *program) changeRules(ctx context.Context, netns *dataplane.Namespace, config capture.Config, backend netfilter.Backend) error {
 	ctx, cancel := context.WithTimeout(ctx, rulesTimeout)
 	defer cancel()
 	switch {
@@ -131,35 +133,35 @@ func (p *program) rules(ctx context.Context, netns *dataplane.Namespace, config 
 		p.log.Info("dry run: the capture rules and routes would be removed")
 		return nil
 	case p.dryRun:
-		return p.print(netns, config)
+		return p.printRules(netns, config)
 	case p.cleanup:
-		changed, err := netns.Remove(ctx, config)
+		changed, err := netns.Remove(ctx, dataplane.Sidecar{Config: config})
 		if err == nil {
 			p.log.Info("no capture rules or routes are left", "changed", changed)
 		}
 		return err
 	}
 
-	options := dataplane.Options{Backend: backend}
+	options := dataplane.Options{Backends: []netfilter.Backend{backend}}
 	if p.reconcile || p.force {
 		options.Existing = dataplane.Replace
 	}
-	result, err := netns.Apply(ctx, config, options)
-	var mismatch *capture.Mismatch
+	result, err := netns.Apply(ctx, dataplane.Sidecar{Config: config}, options)
 	switch {
-	case errors.As(err, &mismatch), errors.Is(err, dataplane.ErrOtherRoutes):
-		return fmt.Errorf("%w; nothing was changed: add --reconcile to replace them", err)
+	case dataplane.Differs(err):
+		return remedy.Wrap(err, "nothing was changed: add --reconcile to replace them")
 	case err != nil:
 		return err
-	case result.Backend == dataplane.IstioNftables:
+	case result.Backend == netfilter.IstioNftables:
 		p.log.Warn("Istio's own nftables rules capture this pod, and cannot be compared with these flags; add --reconcile to replace them")
 	default:
+		result.PassedOver.Log(p.log)
 		p.log.Info("the capture rules are in place", "backend", result.Backend, "changed", result.Changed)
 	}
 	return nil
 }
 
-func (p *program) print(netns *dataplane.Namespace, config capture.Config) error {
+func (p *program) printRules(netns *dataplane.Namespace, config capture.Config) error {
 	addrs, err := netns.Addrs()
 	if err != nil {
 		return err
@@ -179,7 +181,7 @@ func rulesText(rules capture.Ruleset, native bool) []byte {
 	return iptables.Save(rules)
 }
 
-func (p *program) prove(ctx context.Context, netns *dataplane.Namespace, config capture.Config) error {
+func (p *program) runValidation(ctx context.Context, netns *dataplane.Namespace, config capture.Config) error {
 	addrs, err := netns.Addrs()
 	if err != nil {
 		return err
@@ -198,10 +200,10 @@ func (p *program) prove(ctx context.Context, netns *dataplane.Namespace, config 
 	if !errors.Is(err, probe.ErrNotCaptured) {
 		return err
 	}
-	remedy := "the istio-cni plugin did not program this pod: check that the istio-cni-node pod on its node is ready " +
+	cure := "the istio-cni plugin did not program this pod: check that the istio-cni-node pod on its node is ready " +
 		"(`install-cni doctor` there names the fault) and that this namespace is not excluded"
-	if uid := os.Geteuid(); uid == 0 {
-		remedy = "validation must run as the proxy's user, not as root; if it does, " + remedy
+	if os.Geteuid() == 0 {
+		cure = "validation must run as the proxy's user, not as root; if it does, " + cure
 	}
-	return exitError{exitNotCaptured, fmt.Errorf("validation failed after %v: %w; %s", p.probeTimeout, err, remedy)}
+	return exitError{exitNotCaptured, &remedy.Error{Cause: fmt.Errorf("validation failed after %v: %w", p.probeTimeout, err), Remedy: cure}}
 }

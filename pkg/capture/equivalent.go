@@ -1,6 +1,7 @@
 package capture
 
 import (
+	"cmp"
 	"net/netip"
 	"slices"
 )
@@ -12,17 +13,23 @@ const equivalenceBudget = 50_000_000
 // that no rule tells apart, so trying one value of each class, in every combination, tries them all.
 func equivalent(a, b Table) bool {
 	var matches []Match
+	var markUses []markUse
 	for _, c := range slices.Concat(a.Chains, b.Chains) {
 		for _, r := range c.Rules {
 			if r.Action.Kind == Unknown {
 				return false
 			}
-			matches = append(matches, r.Match)
+			matches, markUses = append(matches, r.Match), append(markUses, marksIn(r)...)
 		}
 	}
-	fields, packets := packetFields(a.Family, matches), 1
+	marks, connMarks := markClasses(markUses, 1), markClasses(markUses, 2)
+	if marks == nil || connMarks == nil {
+		return false
+	}
+	fields, packets := packetFields(a.Family, matches, marks, connMarks), 1
 	for _, values := range fields {
-		if packets *= len(values); packets*len(matches) > equivalenceBudget {
+		packets *= len(values)
+		if packets*len(matches) > equivalenceBudget {
 			return false
 		}
 	}
@@ -32,7 +39,8 @@ func equivalent(a, b Table) bool {
 			return outcomeOf(a, p) == outcomeOf(b, p)
 		}
 		for _, set := range fields[0] {
-			if set(&p); !alike(p, fields[1:]) {
+			set(&p)
+			if !alike(p, fields[1:]) {
 				return false
 			}
 		}
@@ -41,6 +49,7 @@ func equivalent(a, b Table) bool {
 	return alike(Packet{}, fields)
 }
 
+// outcome is all that a table does to a packet: its final action, and the marks and zone that it leaves.
 type outcome struct {
 	action Action
 	walker walker
@@ -56,11 +65,13 @@ func outcomeOf(t Table, p Packet) outcome {
 }
 
 // packetFields returns, for each field of a packet, a setter for one value of each class.
-func packetFields(family Family, matches []Match) [][]func(*Packet) {
+func packetFields(family Family, matches []Match, marks, connMarks []uint32) [][]func(*Packet) {
 	var addrs [2][]netip.Addr
 	var ports [2][]uint16
 	var ids [2][]uint32
-	links, marks, states := []string{"\x00"}, []uint32{0}, []State{0}
+	// Each list starts with a value that stands for all those that no rule names.
+	const icmp = 1
+	links, states, protocols := []string{"\x00"}, []State{0}, []Protocol{icmp, TCP, UDP}
 	for i := range 2 {
 		addrs[i] = []netip.Addr{netip.PrefixFrom(family.Localhost(), 0).Masked().Addr()}
 		ports[i], ids[i] = []uint16{1}, []uint32{1<<32 - 1}
@@ -85,15 +96,15 @@ func packetFields(family Family, matches []Match) [][]func(*Packet) {
 			links = append(links, name, name+"\x00")
 		}
 		ids[0], ids[1] = append(ids[0], m.UID.Items...), append(ids[1], m.GID.Items...)
-		marks = append(append(marks, m.Mark.Items...), m.ConnMark.Items...)
+		protocols = append(protocols, cmp.Or(m.Protocol, TCP))
 		states = append(states, m.State)
 	}
 	return [][]func(*Packet){
 		setters([]bool{false, true}, func(p *Packet, v bool) { p.Inbound = v }),
-		setters([]Protocol{TCP, UDP, 1}, func(p *Packet, v Protocol) { p.Protocol = v }),
+		setters(protocols, func(p *Packet, v Protocol) { p.Protocol = v }),
 		setters(states, func(p *Packet, v State) { p.State = v }),
 		setters(marks, func(p *Packet, v uint32) { p.Mark = v }),
-		setters(marks, func(p *Packet, v uint32) { p.ConnMark = v }),
+		setters(connMarks, func(p *Packet, v uint32) { p.ConnMark = v }),
 		setters(ids[0], func(p *Packet, v uint32) { p.UID = v }),
 		setters(ids[1], func(p *Packet, v uint32) { p.GID = v }),
 		setters(distinct(links, matches, func(m *Match, v string) bool {
@@ -118,7 +129,8 @@ func distinct[V any](values []V, matches []Match, passes func(*Match, V) bool) [
 	seen, signature := map[string]bool{}, make([]byte, len(matches))
 	return slices.DeleteFunc(values, func(v V) bool {
 		for i := range matches {
-			if signature[i] = 0; passes(&matches[i], v) {
+			signature[i] = 0
+			if passes(&matches[i], v) {
 				signature[i] = 1
 			}
 		}

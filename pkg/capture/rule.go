@@ -2,6 +2,7 @@ package capture
 
 import (
 	"fmt"
+	"math"
 	"net/netip"
 	"slices"
 )
@@ -169,7 +170,26 @@ type Match struct {
 	UID, GID             Set[uint32]
 	Mark, ConnMark       Set[uint32]
 	State                State
+	// MarkMask and ConnMarkMask are the bits of each mark that are compared with Mark and ConnMark.
+	MarkMask, ConnMarkMask Mask
 }
+
+// Mask selects the bits of a mark that a rule reads or sets. The zero value selects all of them.
+type Mask uint32
+
+// Bits returns the selected bits.
+func (m Mask) Bits() uint32 {
+	if m == 0 {
+		return math.MaxUint32
+	}
+	return uint32(m)
+}
+
+// IsWhole reports whether every bit is selected.
+func (m Mask) IsWhole() bool { return m.Bits() == math.MaxUint32 }
+
+// assign returns old with the selected bits taken from value.
+func (m Mask) assign(old, value uint32) uint32 { return old&^m.Bits() | value&m.Bits() }
 
 // ActionKind is what a rule does.
 type ActionKind uint8
@@ -185,11 +205,15 @@ const (
 	Redirect
 	// TProxy hands the packet to the socket on Port, marks it and accepts it.
 	TProxy
+	// SetMark sets the packet's mark to Mark, in the bits of Mask.
 	SetMark
 	// SaveMark copies the packet's mark to its connection, and RestoreMark copies it back.
 	SaveMark
 	RestoreMark
+	// SetZone tracks the connection in conntrack zone Zone.
 	SetZone
+	// SetConnMark is SetMark for the connection's mark.
+	SetConnMark
 )
 
 // Action is a kind with the fields that it uses.
@@ -199,6 +223,7 @@ type Action struct {
 	Port  uint16
 	Mark  uint32
 	Zone  uint16
+	Mask  Mask
 }
 
 // Split returns rules that together do what r does, for a backend that limits its lists. Each has at

@@ -94,7 +94,7 @@ func (rs Ruleset) Trace(p Packet) Trace {
 		if w.packet.Interface != "lo" {
 			return trace
 		}
-		w.packet.Inbound = true // it comes straight back in, with its NAT already settled
+		w.packet.Inbound = true // it comes straight back in, and nat is not consulted again
 	}
 
 	through(Raw, Prerouting)
@@ -158,7 +158,9 @@ func (w *walker) walk(t Table, name ChainName, depth int) (Action, Cause) {
 			}
 			return action, cause
 		case SetMark:
-			w.packet.Mark = r.Action.Mark
+			w.packet.Mark = r.Action.Mask.assign(w.packet.Mark, r.Action.Mark)
+		case SetConnMark:
+			w.packet.ConnMark = r.Action.Mask.assign(w.packet.ConnMark, r.Action.Mark)
 		case SaveMark:
 			w.packet.ConnMark = w.packet.Mark
 		case RestoreMark:
@@ -185,7 +187,8 @@ func (m *Match) matches(p *Packet) bool {
 		holds(m.Source, p.Source.Addr(), netip.Prefix.Contains) &&
 		holds(m.In, in, Interface.Matches) && holds(m.Out, out, Interface.Matches) &&
 		holds(m.UID, p.UID, same) && holds(m.GID, p.GID, same) &&
-		holds(m.Mark, p.Mark, same) && holds(m.ConnMark, p.ConnMark, same)
+		holds(m.Mark, p.Mark&m.MarkMask.Bits(), same) &&
+		holds(m.ConnMark, p.ConnMark&m.ConnMarkMask.Bits(), same)
 }
 
 func holds[T, V any](s Set[T], value V, covers func(T, V) bool) bool {

@@ -16,7 +16,9 @@ import (
 
 	"github.com/mesh-capture/istio-cni/internal/cni/agentapi"
 	"github.com/mesh-capture/istio-cni/internal/dataplane"
-	"github.com/mesh-capture/istio-cni/pkg/capture"
+	"github.com/mesh-capture/istio-cni/internal/mesh/sidecar"
+	"github.com/mesh-capture/istio-cni/internal/netfilter"
+	"github.com/mesh-capture/istio-cni/internal/remedy"
 )
 
 // rulesTimeout ends a hung iptables before the kubelet gives up on the sandbox and hides our message.
@@ -70,27 +72,28 @@ func (c *call) capture(report *agentapi.Report) error {
 	if err != nil || !decision.Capture {
 		return err
 	}
-	backend, err := dataplane.ParseBackend(c.entry.Backend)
+	backend, err := netfilter.ParseBackend(c.entry.Backend)
 	if err != nil {
 		return coded{types.ErrInvalidNetworkConfig, fmt.Errorf("backend in the istio-cni entry: %w", err)}
 	}
 	if c.entry.NativeNftables {
-		backend = dataplane.Nftables
+		backend = netfilter.Nftables
 	}
 	return c.inPod(func(ctx context.Context, netns *dataplane.Namespace) error {
-		options := dataplane.Options{Backend: backend, KeepIPv6: true}
-		applied, err := netns.Apply(ctx, decision.Config, options)
-		// The pod's settings have changed since an earlier ADD. It gets what it asks for now.
-		if mismatch := new(*capture.Mismatch); errors.As(err, mismatch) || errors.Is(err, dataplane.ErrOtherRoutes) {
-			options.Existing = dataplane.Replace
-			applied, err = netns.Apply(ctx, decision.Config, options)
-		}
-		report.Result, report.Backend = agentapi.Captured, string(applied.Backend)
+		// If the pod's settings have changed since an earlier ADD, it gets what it asks for now.
+		options := dataplane.Options{Backends: []netfilter.Backend{backend}, Existing: dataplane.ReplaceIfDifferent}
+		applied, err := netns.Apply(ctx, wanted(decision), options)
+		report.Result, report.Backend, report.PassedOver = agentapi.Captured, string(applied.Backend), applied.PassedOver.Strings()
 		if applied.HostChoice {
 			report.HostBackend = report.Backend
 		}
 		return err
 	})
+}
+
+// wanted keeps IPv6 captured, because the runtime may call again after another plugin has given the pod more addresses.
+func wanted(decision sidecar.Decision) dataplane.Wanted {
+	return dataplane.Sidecar{Config: decision.Config, KeepIPv6: true}
 }
 
 func check(args *skel.CmdArgs) error {
@@ -102,8 +105,8 @@ func check(args *skel.CmdArgs) error {
 	decision, _, err := c.decide()
 	if err == nil && decision.Capture {
 		err = c.inPod(func(ctx context.Context, netns *dataplane.Namespace) error {
-			if _, err := netns.Check(ctx, decision.Config); err != nil {
-				return fmt.Errorf("%w; `istio-iptables inspect %v` in the istio-cni-node pod shows them, and recreating the pod restores them", err, c.pod)
+			if _, err := netns.Check(ctx, wanted(decision)); err != nil {
+				return remedy.Wrap(err, "`istio-iptables inspect %v` in the istio-cni-node pod shows them, and recreating the pod restores them", c.pod)
 			}
 			return nil
 		})
@@ -121,7 +124,7 @@ func (c *call) inPod(fn func(context.Context, *dataplane.Namespace) error) error
 	}
 	defer netns.Close()
 	if netns.IsOwn() { // skel finds this out too, but only afterwards
-		return coded{types.ErrInvalidNetNS, fmt.Errorf("%s is the node's own network namespace; CNI_NETNS must name the pod's", c.netns)}
+		return coded{types.ErrInvalidNetNS, remedy.New(c.netns+" is the node's own network namespace", "CNI_NETNS must name the pod's")}
 	}
 	ctx, cancel := context.WithTimeout(context.Background(), rulesTimeout)
 	defer cancel()

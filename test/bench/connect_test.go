@@ -10,6 +10,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/mesh-capture/istio-cni/internal/dataplane"
+	"github.com/mesh-capture/istio-cni/internal/netfilter"
 	"github.com/mesh-capture/istio-cni/internal/testutil/testnet"
 	"github.com/mesh-capture/istio-cni/pkg/capture"
 )
@@ -17,7 +18,7 @@ import (
 // BenchmarkConnect compares a captured connect() in a pod with 4,000 excluded ranges to one in a pod with none.
 func BenchmarkConnect(b *testing.B) {
 	const rounds, callsPerRound = 40, 100
-	for _, backend := range []dataplane.Backend{dataplane.Nftables, dataplane.IptablesNFT} {
+	for _, backend := range []netfilter.Backend{netfilter.Nftables, netfilter.IptablesNFT} {
 		pods := []connectPod{newConnectPod(b, backend, 0), newConnectPod(b, backend, 4000)}
 		var times [2][]time.Duration
 		for range rounds {
@@ -47,7 +48,7 @@ type connectPod struct {
 	listener int
 }
 
-func newConnectPod(b *testing.B, backend dataplane.Backend, excluded int) connectPod {
+func newConnectPod(b *testing.B, backend netfilter.Backend, excluded int) connectPod {
 	must := func(err error) {
 		if err != nil {
 			b.Fatal(err)
@@ -60,7 +61,7 @@ func newConnectPod(b *testing.B, backend dataplane.Backend, excluded int) connec
 	must(err)
 	defer netns.Close()
 	config := testnet.Mesh(b, testnet.Settings{capture.ExcludeOutboundRanges: ranges(excluded)})
-	_, err = netns.Apply(b.Context(), config, dataplane.Options{Backend: backend})
+	_, err = netns.Apply(b.Context(), dataplane.Sidecar{Config: config}, dataplane.Options{Backends: []netfilter.Backend{backend}})
 	must(err)
 	pod := connectPod{Namespace: network.Pod}
 	must(pod.Do(func() (err error) {

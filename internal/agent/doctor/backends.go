@@ -5,27 +5,26 @@ import (
 	"errors"
 	"fmt"
 	"os"
-	"runtime"
+	"slices"
 	"strings"
-
-	"github.com/vishvananda/netlink"
-	"golang.org/x/sys/unix"
+	"time"
 
 	"github.com/mesh-capture/istio-cni/internal/dataplane"
 	"github.com/mesh-capture/istio-cni/internal/dataplane/probe"
 	"github.com/mesh-capture/istio-cni/internal/mesh"
 	"github.com/mesh-capture/istio-cni/internal/mesh/sidecar"
+	"github.com/mesh-capture/istio-cni/internal/netfilter"
 	"github.com/mesh-capture/istio-cni/pkg/capture"
 )
 
 const (
-	probePort     = 15002
+	probeTimeout  = 5 * time.Second
 	kernelModules = "load the kernel's nf_tables, nft_chain_nat, nft_redir and nft_compat modules, or its iptable_nat, xt_REDIRECT and xt_owner"
 )
 
 // trial is a real capture with one backend.
 type trial struct {
-	backend dataplane.Backend
+	backend netfilter.Backend
 	err     error
 }
 
@@ -36,58 +35,43 @@ const noTrials = "this container may not make a network namespace; repair.repair
 
 func tryBackends(ctx context.Context) trials {
 	var done trials
-	for _, backend := range []dataplane.Backend{dataplane.IptablesNFT, dataplane.IptablesLegacy, dataplane.Nftables} {
+	for _, backend := range netfilter.Auto.Candidates() {
 		// A trial would load the legacy modules on a node that has no use for them.
-		if backend == dataplane.IptablesLegacy && done[0].err == nil && !exists("/proc/net/ip_tables_names") {
+		if backend == netfilter.IptablesLegacy && done[0].err == nil && !exists("/proc/net/ip_tables_names") {
 			continue
 		}
-		netns, err := throwaway()
-		if errors.Is(err, os.ErrPermission) {
+		result, err := tryCapture(ctx, backend)
+		switch {
+		case len(result.PassedOver) > 0:
+			err = result.PassedOver[0].Err
+		case errors.Is(err, os.ErrPermission):
 			return nil
-		} else if err == nil {
-			err = tryCapture(ctx, netns, backend)
-			netns.Close()
 		}
 		done = append(done, trial{backend, err})
 	}
 	return done
 }
 
-// throwaway makes a network namespace that goes when it is closed.
-func throwaway() (*dataplane.Namespace, error) {
-	var file *os.File
-	made := make(chan error)
-	go func() {
-		runtime.LockOSThread() // never unlocked, so the thread ends here
-		err := unix.Unshare(unix.CLONE_NEWNET)
-		if err == nil {
-			err = netlink.LinkSetUp(&netlink.Device{LinkAttrs: netlink.LinkAttrs{Name: "lo"}})
-		}
-		if err == nil {
-			file, err = os.Open("/proc/thread-self/ns/net")
-		}
-		made <- err
-	}()
-	if err := <-made; err != nil {
-		return nil, fmt.Errorf("make a network namespace: %w", err)
-	}
-	defer file.Close()
-	return dataplane.Open(fmt.Sprintf("/proc/self/fd/%d", file.Fd()))
-}
-
-// tryCapture writes a default pod's rules, with this process as the proxy, and sends a connection through them.
-func tryCapture(ctx context.Context, netns *dataplane.Namespace, backend dataplane.Backend) error {
-	ctx, cancel := context.WithTimeout(ctx, 2*patience)
-	defer cancel()
+// tryCapture captures a default pod in a temporary namespace, as the plugin would with these backends.
+// With this process standing in for the proxy, a backend passes only if it redirects a real connection.
+func tryCapture(ctx context.Context, backends ...netfilter.Backend) (dataplane.Result, error) {
 	config, err := sidecar.Settings(mesh.Pod{})
 	if err != nil {
-		return err
+		return dataplane.Result{}, err
 	}
 	config.ProxyUIDs = []uint32{uint32(os.Geteuid())}
-	if _, err := netns.Apply(ctx, config, dataplane.Options{Backend: backend}); err != nil {
-		return err
+	netns, err := dataplane.Temporary()
+	if err != nil {
+		return dataplane.Result{}, err
 	}
-	return netns.Do(func() error { return probe.Probe(ctx, config, capture.IPv4, probePort) })
+	defer netns.Close()
+	ctx, cancel := context.WithTimeout(ctx, time.Duration(len(backends))*2*probeTimeout)
+	defer cancel()
+	return netns.Apply(ctx, dataplane.Sidecar{Config: config}, dataplane.Options{Backends: backends, Probe: func(ctx context.Context) error {
+		ctx, cancel := context.WithTimeout(ctx, probeTimeout)
+		defer cancel()
+		return probe.Probe(ctx, config, capture.IPv4, probe.DefaultPort)
+	}})
 }
 
 func kernelBackends(tried trials) Check {
@@ -112,12 +96,12 @@ func kernelBackends(tried trials) Check {
 }
 
 // offers reports whether the plugin, which runs the node's own programs, could use a backend.
-func (h host) offers(backend dataplane.Backend) bool {
-	if backend == dataplane.Nftables || h.root == "" || h.hasProgram(string(backend)+"-restore") {
+func (h host) offers(backend netfilter.Backend) bool {
+	if backend == netfilter.Nftables || h.root == "" || h.hasProgram(string(backend)+"-restore") {
 		return true
 	}
 	// Before 1.8 there was one flavour, with no name.
-	return backend == dataplane.IptablesLegacy && h.hasProgram("iptables-restore") && !h.hasProgram("iptables-nft-restore")
+	return backend == netfilter.IptablesLegacy && h.hasProgram("iptables-restore") && !h.hasProgram("iptables-nft-restore")
 }
 
 func (c Config) hostBackends(h host) Check {
@@ -125,7 +109,7 @@ func (c Config) hostBackends(h host) Check {
 		return skip("the node's programs cannot be seen; repair.repairPods=true mounts its /proc")
 	}
 	var flavours []string
-	for _, backend := range []dataplane.Backend{dataplane.IptablesNFT, dataplane.IptablesLegacy} {
+	for _, backend := range []netfilter.Backend{netfilter.IptablesNFT, netfilter.IptablesLegacy} {
 		if h.offers(backend) {
 			flavours = append(flavours, string(backend))
 		}
@@ -133,25 +117,25 @@ func (c Config) hostBackends(h host) Check {
 	switch {
 	case len(flavours) > 0:
 		return pass("the node has %s; nftables needs no program", strings.Join(flavours, " and "))
-	case c.Repair.Backend == dataplane.Iptables:
+	case c.Repair.Backend == netfilter.Iptables:
 		return fail("the backend is iptables, which the node does not have", "set backend=auto or backend=nftables, or install iptables on the node")
 	}
 	return pass("the node has no iptables; nftables needs no program")
 }
 
 // capture reports on the backend that the plugin would end up with.
-func (c Config) capture(h host, tried trials) Check {
+func (c Config) capture(ctx context.Context, h host, tried trials) Check {
 	if tried == nil {
 		return skip(noTrials)
 	}
 	wanted := c.Repair.Backend
-	for _, t := range tried {
-		allowed := wanted == dataplane.Auto || (wanted == dataplane.Nftables) == (t.backend == dataplane.Nftables)
-		if allowed && h.offers(t.backend) && t.err == nil {
-			return pass("a connection in a throwaway namespace was redirected to the proxy's port by %s", t.backend)
+	usable := slices.DeleteFunc(wanted.Candidates(), func(b netfilter.Backend) bool { return !h.offers(b) })
+	if len(usable) > 0 {
+		if result, err := tryCapture(ctx, usable...); err == nil {
+			return pass("a connection in a throwaway namespace was redirected to the proxy's port by %s", result.Backend)
 		}
 	}
-	if wanted != dataplane.Auto {
+	if wanted != netfilter.Auto {
 		return fail(fmt.Sprintf("backend %s captures nothing on this node", wanted), "set backend=auto")
 	}
 	return fail("no backend that the node offers captures a connection", kernelModules)

@@ -56,7 +56,7 @@ func Examine(ctx context.Context, c Config) Report {
 	trials := tryBackends(ctx)
 	r.add("kernel-backends", kernelBackends(trials))
 	r.add("host-backends", c.hostBackends(host))
-	r.add("capture", c.capture(host, trials))
+	r.add("capture", c.capture(ctx, host, trials))
 	r.add("pods", c.pods(ctx, client)...)
 	return r
 }

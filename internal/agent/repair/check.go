@@ -7,8 +7,8 @@ import (
 	"time"
 
 	"github.com/mesh-capture/istio-cni/internal/agent/procscan"
-	"github.com/mesh-capture/istio-cni/internal/dataplane"
 	"github.com/mesh-capture/istio-cni/internal/mesh/sidecar"
+	"github.com/mesh-capture/istio-cni/internal/netfilter"
 	"github.com/mesh-capture/istio-cni/pkg/capture"
 )
 
@@ -146,7 +146,7 @@ func (c *Controller) repair(ctx context.Context, t *tracked, f Finding, index *p
 	}
 }
 
-func (c *Controller) inject(ctx context.Context, t *tracked, f Finding, index *procscan.Index) (dataplane.Backend, error) {
+func (c *Controller) inject(ctx context.Context, t *tracked, f Finding, index *procscan.Index) (netfilter.Backend, error) {
 	if index == nil {
 		return "", fmt.Errorf("the agent cannot see the node's processes in %s", c.config.ProcDir)
 	}

@@ -5,7 +5,7 @@ package repair
 import (
 	"time"
 
-	"github.com/mesh-capture/istio-cni/internal/dataplane"
+	"github.com/mesh-capture/istio-cni/internal/netfilter"
 )
 
 // Mode is what is done to a pod without capture. It is a metric label.
@@ -34,7 +34,7 @@ type Config struct {
 	Interval time.Duration
 	// Excluded and Backend are the plugin's.
 	Excluded []string
-	Backend  dataplane.Backend
+	Backend  netfilter.Backend
 
 	LabelKey, LabelValue string
 

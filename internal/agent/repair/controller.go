@@ -13,7 +13,7 @@ import (
 	"github.com/mesh-capture/istio-cni/internal/agent/podcache"
 	"github.com/mesh-capture/istio-cni/internal/agent/procscan"
 	"github.com/mesh-capture/istio-cni/internal/cni/agentapi"
-	"github.com/mesh-capture/istio-cni/internal/dataplane"
+	"github.com/mesh-capture/istio-cni/internal/netfilter"
 )
 
 const (
@@ -64,7 +64,7 @@ type Controller struct {
 
 	mu sync.Mutex
 	// hostBackend is the plugin's latest choice for an ordinary pod.
-	hostBackend dataplane.Backend
+	hostBackend netfilter.Backend
 	// reported has the UIDs that the plugin has just captured.
 	reported map[string]time.Time
 }
@@ -84,7 +84,7 @@ func (c *Controller) Heard(r agentapi.Report) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if r.HostBackend != "" {
-		c.hostBackend = dataplane.Backend(r.HostBackend)
+		c.hostBackend = netfilter.Backend(r.HostBackend)
 	}
 	for uid, at := range c.reported {
 		if time.Since(at) > eagerFor {

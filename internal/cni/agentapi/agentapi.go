@@ -55,6 +55,8 @@ type Report struct {
 	HostBackend string        `json:"hostBackend,omitempty"`
 	Netns       string        `json:"netns,omitempty"`
 	Duration    time.Duration `json:"duration"`
+	// PassedOver says, for each backend that was tried before Backend, why it did not work.
+	PassedOver []string `json:"passedOver,omitempty"`
 }
 
 // Located is a pod with its network namespace, as a path in the agent's container.

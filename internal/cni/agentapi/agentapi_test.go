@@ -5,6 +5,7 @@ import (
 	"errors"
 	"os"
 	"path/filepath"
+	"reflect"
 	"testing"
 
 	"github.com/mesh-capture/istio-cni/internal/mesh"
@@ -50,7 +51,7 @@ func TestOneConnectionCarriesEveryCall(t *testing.T) {
 	}
 	sent := Report{Pod: PodRef{Name: "web"}, Result: Captured, Step: StepAgent, Duration: 5}
 	_ = client.Report(sent) // a loaded machine may acknowledge it late
-	if got := <-handler.reports; got != sent {
+	if got := <-handler.reports; !reflect.DeepEqual(got, sent) {
 		t.Errorf("got %v, want %v", got, sent)
 	}
 }

@@ -6,11 +6,13 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"slices"
 	"text/tabwriter"
 
 	"github.com/mesh-capture/istio-cni/internal/dataplane"
 	"github.com/mesh-capture/istio-cni/internal/mesh"
 	"github.com/mesh-capture/istio-cni/internal/mesh/sidecar"
+	"github.com/mesh-capture/istio-cni/internal/netfilter"
 	"github.com/mesh-capture/istio-cni/pkg/capture"
 	"github.com/mesh-capture/istio-cni/pkg/iptables"
 	"github.com/mesh-capture/istio-cni/pkg/nftables"
@@ -19,15 +21,18 @@ import (
 // Inspection is a namespace's live rules. Its JSON is an interface for scripts.
 type Inspection struct {
 	// Backends have capture chains; the one in use is first.
-	Backends []dataplane.Backend `json:"backends"`
-	Rules    []LiveRule          `json:"rules"`
+	Backends []netfilter.Backend `json:"backends"`
+	// Policies are those whose rules were found: sidecar or ambient.
+	Policies []string   `json:"policies"`
+	Rules    []LiveRule `json:"rules"`
 	// Comparison is there when the pod was given.
 	Comparison *Comparison `json:"comparison,omitempty"`
 }
 
 // LiveRule is a rule in the kernel. Counters in the nat table count connections.
 type LiveRule struct {
-	Backend dataplane.Backend `json:"backend"`
+	Backend netfilter.Backend `json:"backend"`
+	Policy  string            `json:"policy"`
 	Table   string            `json:"table"`
 	Chain   string            `json:"chain"`
 	Rule    string            `json:"rule"`
@@ -37,6 +42,14 @@ type LiveRule struct {
 	Source string `json:"source,omitempty"`
 	// Foreign marks other software's rule in a shared chain.
 	Foreign bool `json:"foreign,omitempty"`
+}
+
+// heading names the rule's table, and its policy unless that is the usual one.
+func (r LiveRule) heading() string {
+	if r.Policy == netfilter.Sidecar.Name {
+		return r.Table
+	}
+	return r.Table + " (" + r.Policy + ")"
 }
 
 // Comparison is how the live rules differ from those that the pod should have.
@@ -49,44 +62,58 @@ type Comparison struct {
 
 // Inspect reads a namespace, and compares it with the pod if there is one.
 func Inspect(ctx context.Context, netns *dataplane.Namespace, pod *mesh.Pod) (Inspection, error) {
-	result := Inspection{Backends: []dataplane.Backend{}, Rules: []LiveRule{}}
+	result := Inspection{Backends: []netfilter.Backend{}, Policies: []string{}, Rules: []LiveRule{}}
 	held, err := netns.Read(ctx)
 	if err != nil {
 		return result, err
 	}
-	sources := map[string]string{}
+	sources := map[ruleKey]string{}
 	if pod != nil {
 		wanted, err := result.compare(ctx, netns, *pod, held)
 		if err != nil {
 			return result, err
 		}
-		eachRule(wanted, func(s capture.Step) { sources[identity(s)] = sidecar.Source(*pod, s.Rule.Cause.Setting) }, true)
+		eachRule(wanted, func(s capture.Step) {
+			// The kernel may hold a rule with a list as one rule for each item.
+			for _, s.Rule = range s.Rule.Split(1, 1) {
+				sources[ruleKey{netfilter.Sidecar, identity(s)}] = sidecar.Source(*pod, s.Rule.Cause.Setting)
+			}
+		})
 	}
 	for _, h := range held {
-		result.Backends = append(result.Backends, h.Backend)
+		result.Backends, result.Policies = appendOnce(result.Backends, h.Backend), appendOnce(result.Policies, h.Policy.Name)
 		eachRule(h.Rules, func(s capture.Step) {
 			live := s.Rule.Live
-			result.Rules = append(result.Rules, LiveRule{h.Backend, s.Table.String(), string(s.Chain), live.Text,
-				live.Packets, live.Bytes, sources[identity(s)], live.Foreign})
-		}, false)
+			result.Rules = append(result.Rules, LiveRule{
+				Backend: h.Backend, Policy: h.Policy.Name, Table: s.Table.String(), Chain: string(s.Chain), Rule: live.Text,
+				Packets: live.Packets, Bytes: live.Bytes, Source: sources[ruleKey{h.Policy, identity(s)}], Foreign: live.Foreign,
+			})
+		})
 	}
 	return result, nil
 }
 
-func eachRule(rules capture.Ruleset, visit func(capture.Step), split bool) {
+func appendOnce[T comparable](items []T, item T) []T {
+	if slices.Contains(items, item) {
+		return items
+	}
+	return append(items, item)
+}
+
+func eachRule(rules capture.Ruleset, visit func(capture.Step)) {
 	for _, t := range rules {
 		for _, c := range t.Chains {
-			for _, whole := range c.Rules {
-				parts := []capture.Rule{whole}
-				if split {
-					parts = whole.Split(1, 1)
-				}
-				for _, r := range parts {
-					visit(capture.Step{Table: t.TableID, Chain: c.Name, Rule: r})
-				}
+			for _, r := range c.Rules {
+				visit(capture.Step{Table: t.TableID, Chain: c.Name, Rule: r})
 			}
 		}
 	}
+}
+
+// ruleKey finds the wanted rule that a live one stands for.
+type ruleKey struct {
+	policy   *netfilter.Policy
+	identity string
 }
 
 // identity is the same for a live rule and for the wanted one that it starts with.
@@ -101,40 +128,60 @@ func (i *Inspection) compare(ctx context.Context, netns *dataplane.Namespace, po
 	if err != nil {
 		return nil, err
 	}
-	c := &Comparison{}
-	i.Comparison = c
 	if !decision.Capture {
-		_, selfServed := pod.Container(sidecar.InitContainer)
-		c.Matches, c.Finding = selfServed == (len(held) > 0), "The plugin skips this pod, because "+decision.Reason
-		if !c.Matches {
-			c.Finding += map[bool]string{true: ", yet it has none; read that container's log", false: ", yet it has capture rules"}[selfServed]
-		}
+		i.Comparison = compareSkipped(pod, decision.Reason, held)
 		return nil, nil
 	}
+	c := &Comparison{}
+	i.Comparison = c
 	addrs, err := netns.Addrs()
 	if err != nil {
 		return nil, err
 	}
 	const remedy = "; recreating the pod restores them"
-	backend, err := netns.Check(ctx, decision.Config)
+	backend, err := netns.Check(ctx, dataplane.Sidecar{Config: decision.Config, KeepIPv6: true})
 	var mismatch *capture.Mismatch
+	var otherPolicy *netfilter.OtherPolicyError
 	switch {
-	case err == nil && backend == dataplane.IstioNftables:
+	case err == nil && backend == netfilter.IstioNftables:
 		c.Matches, c.Finding = true, "Istio's own nftables rules capture the pod, and cannot be compared"
 	case err == nil:
 		c.Matches, c.Finding = true, "The rules are what the pod should have"
 	case errors.As(err, &mismatch):
 		c.Finding = "The rules are NOT what the pod should have" + remedy
 		c.list(mismatch, backend)
+	case errors.As(err, &otherPolicy):
+		c.Finding = fmt.Sprintf("The rules are NOT what the pod should have: it has a sidecar, and %v rules", otherPolicy.Found) + remedy
 	default:
 		c.Finding = "The rules are NOT what the pod should have: " + err.Error() + remedy
 	}
 	return capture.Rules(decision.Config, decision.Config.Families(addrs)...), nil
 }
 
-func (c *Comparison) list(mismatch *capture.Mismatch, backend dataplane.Backend) {
+// compareSkipped judges a pod that the plugin does not capture. It should have a sidecar's rules only
+// if it has istio-init. Ambient rules are decided by labels that the pod alone does not show.
+func compareSkipped(pod mesh.Pod, reason string, held []dataplane.Held) *Comparison {
+	has := func(policy *netfilter.Policy) bool {
+		return slices.ContainsFunc(held, func(h dataplane.Held) bool { return h.Policy == policy })
+	}
+	_, hasInitContainer := pod.Container(sidecar.InitContainer)
+	skips := "The plugin skips this pod, because " + reason
+	switch {
+	case hasInitContainer && has(netfilter.Ambient):
+		return &Comparison{Finding: skips + ", yet it has ambient rules; recreate it"}
+	case hasInitContainer && !has(netfilter.Sidecar):
+		return &Comparison{Finding: skips + ", yet it has none; read that container's log"}
+	case !hasInitContainer && has(netfilter.Sidecar):
+		return &Comparison{Finding: skips + ", yet it has capture rules"}
+	case has(netfilter.Ambient):
+		return &Comparison{Matches: true, Finding: skips + ". Its rules are ambient, and are not compared"}
+	}
+	return &Comparison{Matches: true, Finding: skips}
+}
+
+func (c *Comparison) list(mismatch *capture.Mismatch, backend netfilter.Backend) {
 	text := func(s capture.Step) string {
-		if backend == dataplane.Nftables {
+		if backend == netfilter.Nftables {
 			return fmt.Sprintf("%v %s: %s", s.Table, s.Chain, cmp.Or(s.Rule.Live.Text, nftables.Format(s)))
 		}
 		return fmt.Sprintf("%v: %s", s.Table, cmp.Or(s.Rule.Live.Text, iptables.Format(s)))
@@ -161,9 +208,12 @@ func (i Inspection) Print(w io.Writer) error {
 	if len(i.Backends) == 0 {
 		fmt.Fprintln(table, "The namespace has no capture rules.")
 	}
+	if slices.Contains(i.Policies, netfilter.Ambient.Name) {
+		fmt.Fprintln(table, "The namespace has ambient rules, which send its traffic to the node's ztunnel and not to a sidecar.")
+	}
 	for _, backend := range i.Backends {
 		fmt.Fprintf(table, "Backend: %s\n", backend)
-		if backend == dataplane.IstioNftables {
+		if backend == netfilter.IstioNftables {
 			fmt.Fprintln(table, "These are Istio's own tables; `nft list ruleset` in the namespace shows them.")
 		}
 		heading := ""
@@ -171,8 +221,8 @@ func (i Inspection) Print(w io.Writer) error {
 			if r.Backend != backend {
 				continue
 			}
-			if r.Table != heading {
-				heading = r.Table
+			if heading != r.heading() {
+				heading = r.heading()
 				fmt.Fprintf(table, "\n%s\nPACKETS\tBYTES\tCHAIN\tRULE\n", heading)
 			}
 			note := ""

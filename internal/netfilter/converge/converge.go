@@ -12,8 +12,12 @@ import (
 // Store is a backend's access to the kernel.
 type Store struct {
 	Read func(ctx context.Context) (capture.Ruleset, error)
-	// Replace turns one table from live into want, atomically. Either may have no chains.
-	Replace func(ctx context.Context, live, want capture.Table) error
+	// Replace atomically turns one of the kernel's tables from live into want. Each holds that table
+	// alone, and is empty where it does not exist.
+	Replace func(ctx context.Context, id capture.TableID, live, want capture.Ruleset) error
+	// Inet is true where one of the kernel's tables serves both families. Replace is then called once
+	// for the two, and is given both.
+	Inet bool
 }
 
 // Check returns a *capture.Mismatch unless the live rules are as wanted.
@@ -65,8 +69,15 @@ func (s Store) write(ctx context.Context, ids []capture.TableID, live, want capt
 		return 2
 	}
 	slices.SortStableFunc(ids, func(a, b capture.TableID) int { return rank(a) - rank(b) })
-	for _, id := range ids {
-		if err := s.Replace(ctx, live.Table(id), want.Table(id)); err != nil {
+	for i, id := range ids {
+		together := func(other capture.TableID) bool { return other == id || s.Inet && other.Name == id.Name }
+		if slices.ContainsFunc(ids[:i], together) {
+			continue
+		}
+		only := func(rules capture.Ruleset) capture.Ruleset {
+			return slices.DeleteFunc(slices.Clone(rules), func(t capture.Table) bool { return !together(t.TableID) || len(t.Chains) == 0 })
+		}
+		if err := s.Replace(ctx, id, only(live), only(want)); err != nil {
 			return err
 		}
 	}

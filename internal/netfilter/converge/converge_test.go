@@ -19,13 +19,10 @@ func TestEveryStepOfAChangeOfModeCaptures(t *testing.T) {
 	live, interrupted := slices.Clone(redirect), errors.New("interrupted")
 	store := Store{
 		Read: func(context.Context) (capture.Ruleset, error) { return slices.Clone(live), nil },
-		Replace: func(_ context.Context, _, want capture.Table) error {
-			live = slices.DeleteFunc(live, func(t capture.Table) bool { return t.TableID == want.TableID })
-			if len(want.Chains) > 0 {
-				live = append(live, want)
-			}
+		Replace: func(_ context.Context, id capture.TableID, _, want capture.Ruleset) error {
+			live = append(slices.DeleteFunc(live, func(t capture.Table) bool { return t.TableID == id }), want...)
 			if got := live.Trace(packet).Verdict; got.Port != 15006 {
-				t.Errorf("after writing %v, an inbound connection is %v", want.TableID, got)
+				t.Errorf("after writing %v, an inbound connection is %v", id, got)
 			}
 			return interrupted
 		},

@@ -1,162 +1,139 @@
 // Package detect finds capture rules in the calling thread's network namespace, on every backend and
-// whoever wrote them, without starting a process. It tells where they are, not what they say.
+// whoever wrote them, without starting a process. It tells where they are and which policy they
+// belong to, not what they say.
 package detect
 
 import (
-	"errors"
 	"fmt"
 	"slices"
-	"strings"
 
-	"github.com/google/nftables"
-	"github.com/google/nftables/expr"
-	"golang.org/x/sys/unix"
-
+	"github.com/mesh-capture/istio-cni/internal/netfilter"
 	"github.com/mesh-capture/istio-cni/pkg/capture"
 )
 
-// Place is a part of the kernel that can hold the rules.
-type Place string
-
-// The places.
-const (
-	IptablesNFT    Place = "iptables-nft"
-	IptablesLegacy Place = "iptables-legacy"
-	Nftables       Place = "nftables"
-	// IstioNftables is Istio's own inet tables. Each serves both families, and is listed under IPv4.
-	IstioNftables Place = "istio-nftables"
-)
-
-// NftablesPrefix starts the names of our nftables tables, and of Istio's.
-const NftablesPrefix = "istio-proxy-"
-
-var tableNames = []capture.TableName{capture.Raw, capture.Mangle, capture.NAT}
-
-// Table is a table that has capture chains.
+// Table is a table that has some of a policy's chains. One that has chains of two policies is listed twice.
 type Table struct {
+	// An inet table is listed under both families, except that Istio's own are listed only under IPv4.
 	capture.TableID
-	Place Place
-	// Chains lists the capture chains and the built-in ones, for a table in nf_tables.
+	Backend netfilter.Backend
+	Policy  *netfilter.Policy
+	// Chains lists the policy's chains and the built-in chains that it hooks into, as far as they exist.
 	Chains []capture.ChainName
-	// Hooked lists the built-in chains that jump to a capture chain with rules in it.
+	// Hooked lists the built-in chains that jump to one of the policy's chains that has rules in it.
 	Hooked []capture.ChainName
 }
 
-// Take lists the tables. In a new namespace it costs one netlink request and two small reads.
-func Take() ([]Table, error) {
-	tables, err := nfTables()
+// Tables is what a namespace holds.
+type Tables []Table
+
+// Scan lists the tables. In a new namespace it costs one netlink request and two small reads.
+func Scan() (Tables, error) {
+	outlines, err := nfTablesOutlines()
 	if err != nil {
 		return nil, fmt.Errorf("list the nf_tables chains: %w", err)
 	}
 	for _, family := range []capture.Family{capture.IPv4, capture.IPv6} {
-		legacy, err := legacyTables(family)
+		legacy, err := legacyOutlines(family)
 		if err != nil {
 			return nil, fmt.Errorf("list the legacy %v tables: %w", family, err)
 		}
-		tables = append(tables, legacy...)
+		outlines = append(outlines, legacy...)
+	}
+	var tables Tables
+	for _, o := range outlines {
+		for _, policy := range o.policies(outlines) {
+			tables = append(tables, o.tableOf(policy))
+		}
 	}
 	return tables, nil
 }
 
-// In lists the tables in one place.
-func In(place Place) ([]Table, error) {
-	tables, err := Take()
-	return slices.DeleteFunc(tables, func(t Table) bool { return t.Place != place }), err
+// On returns the tables that one backend holds.
+func (ts Tables) On(backend netfilter.Backend) Tables {
+	return slices.DeleteFunc(slices.Clone(ts), func(t Table) bool { return t.Backend != backend })
 }
 
-func nfTables() ([]Table, error) {
-	conn, err := nftables.New(nftables.AsLasting())
-	var chains []*nftables.Chain
-	if err == nil {
-		defer conn.CloseLasting() //nolint:errcheck // nothing was written
-		chains, err = conn.ListChains()
-	}
-	for _, absent := range []error{unix.EPROTONOSUPPORT, unix.EOPNOTSUPP, unix.EINVAL} {
-		if errors.Is(err, absent) { // this kernel has no nf_tables
-			return nil, nil
+// Of returns one policy's tables.
+func (ts Tables) Of(policy *netfilter.Policy) Tables {
+	return slices.DeleteFunc(slices.Clone(ts), func(t Table) bool { return t.Policy != policy })
+}
+
+// Only returns a *netfilter.OtherPolicyError if any table belongs to a policy other than this one.
+func (ts Tables) Only(policy *netfilter.Policy) error {
+	for _, t := range ts {
+		if t.Policy != policy {
+			return &netfilter.OtherPolicyError{Found: t.Policy, Wanted: policy, Backend: t.Backend}
 		}
 	}
-	if err != nil {
-		return nil, err
-	}
+	return nil
+}
 
-	var tables []Table
+// tableNames are the tables that a policy can have chains in.
+var tableNames = []capture.TableName{capture.Raw, capture.Mangle, capture.NAT}
+
+// outline is a table as the kernel shows it, before it is known whose chains it has.
+type outline struct {
+	capture.TableID
+	backend netfilter.Backend
+	// owner is set for an nftables table, whose name tells its policy. iptables' tables are everyone's.
+	owner  *netfilter.Policy
+	chains []capture.ChainName
+	// entered lists, for each built-in chain, the chains that it jumps to and that have rules.
+	entered map[capture.ChainName][]capture.ChainName
+}
+
+// owners returns the policies that have a chain of this name.
+func owners(chain capture.ChainName) []*netfilter.Policy {
+	return slices.DeleteFunc(slices.Clone(netfilter.Policies), func(p *netfilter.Policy) bool { return !p.Owns(chain) })
+}
+
+func isCaptureChain(chain capture.ChainName) bool { return len(owners(chain)) > 0 }
+
+// policies says whose chains the table has. In an iptables table only a chain that no other policy has
+// is evidence. A table with none, as after a clean-up that was cut short, goes with the other tables
+// of its backend, and is a sidecar's if they do not tell either.
+func (o outline) policies(all []outline) []*netfilter.Policy {
+	if o.owner != nil {
+		return []*netfilter.Policy{o.owner}
+	}
+	if found := soleOwners(o.chains); len(found) > 0 {
+		return found
+	}
+	var neighbours []capture.ChainName
+	for _, other := range all {
+		if other.backend == o.backend {
+			neighbours = append(neighbours, other.chains...)
+		}
+	}
+	if found := soleOwners(neighbours); len(found) > 0 {
+		return found
+	}
+	return []*netfilter.Policy{netfilter.Sidecar}
+}
+
+// soleOwners returns each policy that is the only owner of one of the chains.
+func soleOwners(chains []capture.ChainName) []*netfilter.Policy {
+	var found []*netfilter.Policy
 	for _, chain := range chains {
-		found, ok := classify(chain)
-		if !ok || slices.ContainsFunc(tables, func(t Table) bool { return t.Place == found.Place && t.TableID == found.TableID }) {
-			continue
+		if policies := owners(chain); len(policies) == 1 && !slices.Contains(found, policies[0]) {
+			found = append(found, policies[0])
 		}
-		for _, c := range chains {
-			if name := capture.ChainName(c.Name); *c.Table == *chain.Table && (name.Ours() || name.BuiltIn()) {
-				found.Chains = append(found.Chains, name)
-			}
-		}
-		if found.Hooked, err = hooked(conn, chain.Table, chains, found.Place); err != nil {
-			return nil, err
-		}
-		tables = append(tables, found)
 	}
-	return tables, nil
+	return found
 }
 
-func classify(chain *nftables.Chain) (Table, bool) {
-	name, native := strings.CutPrefix(chain.Table.Name, NftablesPrefix)
-	t := Table{TableID: capture.TableID{Family: capture.IPv4, Name: capture.TableName(name)}, Place: IptablesNFT}
-	if native {
-		t.Place = Nftables
-	}
-	switch family := chain.Table.Family; {
-	case family == nftables.TableFamilyINet && native:
-		t.Place = IstioNftables
-	case family == nftables.TableFamilyIPv6:
-		t.Family = capture.IPv6
-	case family != nftables.TableFamilyIPv4:
-		return t, false
-	}
-	return t, slices.Contains(tableNames, t.Name) && (native || capture.ChainName(chain.Name).Ours())
-}
-
-func hooked(conn *nftables.Conn, table *nftables.Table, chains []*nftables.Chain, place Place) ([]capture.ChainName, error) {
-	var names []capture.ChainName
-	for _, chain := range chains {
-		if *chain.Table != *table || chain.Hooknum == nil {
-			continue
-		}
-		name, ok := map[nftables.ChainHook]capture.ChainName{
-			*nftables.ChainHookPrerouting: capture.Prerouting, *nftables.ChainHookOutput: capture.Output,
-		}[*chain.Hooknum]
-		if !ok {
-			continue
-		}
-		rules, err := conn.GetRules(table, chain)
-		if err != nil {
-			return nil, err
-		}
-		leads := place == IstioNftables && len(rules) > 0
-		for _, target := range jumps(rules) {
-			if !leads && target.Ours() {
-				inner, err := conn.GetRules(table, &nftables.Chain{Name: string(target)})
-				if err != nil {
-					return nil, err
-				}
-				leads = len(inner) > 0
-			}
-		}
-		if leads {
-			names = append(names, name)
+func (o outline) tableOf(policy *netfilter.Policy) Table {
+	t := Table{TableID: o.TableID, Backend: o.backend, Policy: policy}
+	for _, chain := range o.chains {
+		if policy.Owns(chain) || slices.Contains(policy.Hooks, chain) {
+			t.Chains = append(t.Chains, chain)
 		}
 	}
-	return names, nil
-}
-
-func jumps(rules []*nftables.Rule) []capture.ChainName {
-	var targets []capture.ChainName
-	for _, rule := range rules {
-		for _, e := range rule.Exprs {
-			if verdict, ok := e.(*expr.Verdict); ok && verdict.Kind == expr.VerdictJump {
-				targets = append(targets, capture.ChainName(verdict.Chain))
-			}
+	for _, hook := range policy.Hooks {
+		// Istio's own tables have chain names of their own, so any rule on the hook counts there.
+		if slices.ContainsFunc(o.entered[hook], policy.Owns) || o.backend == netfilter.IstioNftables && len(o.entered[hook]) > 0 {
+			t.Hooked = append(t.Hooked, hook)
 		}
 	}
-	return targets
+	return t
 }

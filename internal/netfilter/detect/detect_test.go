@@ -6,10 +6,13 @@ import (
 	"github.com/google/go-cmp/cmp"
 	"github.com/google/go-cmp/cmp/cmpopts"
 
+	"github.com/mesh-capture/istio-cni/internal/netfilter"
 	"github.com/mesh-capture/istio-cni/internal/testutil/testenv"
 	"github.com/mesh-capture/istio-cni/internal/testutil/testnet"
 	"github.com/mesh-capture/istio-cni/pkg/capture"
 )
+
+var samePolicy = cmp.Comparer(func(a, b *netfilter.Policy) bool { return a == b })
 
 func TestOnlyAJumpToRulesCountsAsHooked(t *testing.T) {
 	const rules = `*mangle
@@ -29,22 +32,22 @@ COMMIT
 COMMIT
 `
 	for program, want := range map[string]Table{
-		"iptables-nft":     {TableID: capture.TableID{Family: capture.IPv4}, Place: IptablesNFT},
-		"ip6tables-nft":    {TableID: capture.TableID{Family: capture.IPv6}, Place: IptablesNFT},
-		"iptables-legacy":  {TableID: capture.TableID{Family: capture.IPv4}, Place: IptablesLegacy},
-		"ip6tables-legacy": {TableID: capture.TableID{Family: capture.IPv6}, Place: IptablesLegacy},
+		"iptables-nft":     {TableID: capture.TableID{Family: capture.IPv4}, Backend: netfilter.IptablesNFT},
+		"ip6tables-nft":    {TableID: capture.TableID{Family: capture.IPv6}, Backend: netfilter.IptablesNFT},
+		"iptables-legacy":  {TableID: capture.TableID{Family: capture.IPv4}, Backend: netfilter.IptablesLegacy},
+		"ip6tables-legacy": {TableID: capture.TableID{Family: capture.IPv6}, Backend: netfilter.IptablesLegacy},
 	} {
 		pod := testnet.Empty(t)
 		if _, err := pod.Run(rules, testenv.Program(t, program+"-restore")); err != nil {
 			t.Fatal(err)
 		}
-		var got []Table
+		var got Tables
 		err := pod.Do(func() (err error) {
-			got, err = Take()
+			got, err = Scan()
 			return err
 		})
-		want.Name, want.Hooked = capture.NAT, []capture.ChainName{capture.Output}
-		if diff := cmp.Diff([]Table{want}, got, cmpopts.IgnoreFields(Table{}, "Chains")); err != nil || diff != "" {
+		want.Policy, want.Name, want.Hooked = netfilter.Sidecar, capture.NAT, []capture.ChainName{capture.Output}
+		if diff := cmp.Diff(Tables{want}, got, cmpopts.IgnoreFields(Table{}, "Chains"), samePolicy); err != nil || diff != "" {
 			t.Errorf("%s: %v\n%s", program, err, diff)
 		}
 	}
@@ -53,7 +56,7 @@ COMMIT
 func TestLookingCreatesNoLegacyTable(t *testing.T) {
 	pod := testnet.Empty(t)
 	err := pod.Do(func() error {
-		_, err := Take()
+		_, err := Scan()
 		return err
 	})
 	if names, _ := pod.Run("", "cat", "/proc/self/net/ip_tables_names"); err != nil || names != "" {

@@ -11,6 +11,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/mesh-capture/istio-cni/internal/netfilter"
 	"github.com/mesh-capture/istio-cni/pkg/capture"
 )
 
@@ -35,8 +36,8 @@ var legacyFamilies = map[capture.Family]legacyFamily{
 	capture.IPv6: {"/proc/thread-self/net/ip6_tables_names", unix.AF_INET6, unix.SOL_IPV6, 140},
 }
 
-// legacyTables reads only the tables that the namespace already has, since asking for one creates it.
-func legacyTables(family capture.Family) ([]Table, error) {
+// legacyOutlines reads only the tables that the namespace already has, since asking for one creates it.
+func legacyOutlines(family capture.Family) ([]outline, error) {
 	f := legacyFamilies[family]
 	names, err := os.ReadFile(f.names)
 	if errors.Is(err, fs.ErrNotExist) { // this kernel has no legacy iptables, or no IPv6
@@ -44,24 +45,25 @@ func legacyTables(family capture.Family) ([]Table, error) {
 	} else if err != nil {
 		return nil, err
 	}
-	var tables []Table
+	var outlines []outline
 	for name := range strings.FieldsSeq(string(names)) {
-		t := Table{TableID: capture.TableID{Family: family, Name: capture.TableName(name)}, Place: IptablesLegacy}
-		if !slices.Contains(tableNames, t.Name) {
+		o := outline{TableID: capture.TableID{Family: family, Name: capture.TableName(name)}, backend: netfilter.IptablesLegacy}
+		if !slices.Contains(tableNames, o.Name) {
 			continue
 		}
 		info, entries, err := f.fetch(name)
 		if err != nil {
 			return nil, err
 		}
-		var found bool
-		if t.Hooked, found = f.scan(info, entries); found {
-			tables = append(tables, t)
+		o.chains, o.entered = f.scan(info, entries)
+		if slices.ContainsFunc(o.chains, isCaptureChain) {
+			outlines = append(outlines, o)
 		}
 	}
-	return tables, nil
+	return outlines, nil
 }
 
+// fetch copies a table out of the kernel, as iptables-legacy does.
 func (f legacyFamily) fetch(table string) (info, entries []byte, err error) {
 	fd, err := unix.Socket(f.domain, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)
 	if err != nil {
@@ -94,36 +96,35 @@ func (f legacyFamily) fetch(table string) (info, entries []byte, err error) {
 
 // scan walks a table's entries. A chain is an ERROR entry that holds its name, its rules, and a final
 // RETURN; a jump is an entry with no target name, whose verdict is the offset of a chain's first rule.
-func (f legacyFamily) scan(info, entries []byte) (hooked []capture.ChainName, found bool) {
-	jumps := map[int]int{}      // entry -> the entry that it jumps to
-	ourEntries := map[int]int{} // first entry of a chain of ours -> how many it has
-	current := -1
+func (f legacyFamily) scan(info, entries []byte) (chains []capture.ChainName, entered map[capture.ChainName][]capture.ChainName) {
+	chains = []capture.ChainName{capture.Prerouting, capture.Output} // every table that we look at has these
+	// All three maps are keyed by an entry's offset.
+	jumps, chainAt, entryCount := map[int]int{}, map[int]capture.ChainName{}, map[int]int{}
+	chainStart := -1
 	for at, next := 0, 0; at < len(entries); at = next {
 		target := entries[at+int(binary.NativeEndian.Uint16(entries[at+f.targetOffset:])):]
 		next = at + int(binary.NativeEndian.Uint16(entries[at+f.targetOffset+2:]))
 		switch unix.ByteSliceToString(target[targetName:targetData]) {
 		case "ERROR":
-			if current = -1; capture.ChainName(unix.ByteSliceToString(target[targetData:])).Ours() {
-				current, found = next, true
-			}
+			chainStart = next
+			chainAt[chainStart] = capture.ChainName(unix.ByteSliceToString(target[targetData:]))
+			chains = append(chains, chainAt[chainStart])
 			continue
 		case "":
 			jumps[at] = u32(target, targetData)
 		}
-		if current >= 0 {
-			ourEntries[current]++
-		}
+		entryCount[chainStart]++
 	}
-	for hook, name := range []capture.ChainName{unix.NF_INET_PRE_ROUTING: capture.Prerouting, unix.NF_INET_LOCAL_OUT: capture.Output} {
+	entered = map[capture.ChainName][]capture.ChainName{}
+	for hook, name := range map[int]capture.ChainName{unix.NF_INET_PRE_ROUTING: capture.Prerouting, unix.NF_INET_LOCAL_OUT: capture.Output} {
 		first, end := u32(info, infoHookEntry+4*hook), u32(info, infoUnderflow+4*hook)
 		for from, to := range jumps {
-			if name != "" && first <= from && from < end && ourEntries[to] > 1 {
-				hooked = append(hooked, name)
-				break
+			if hasRules := entryCount[to] > 1; hasRules && first <= from && from < end {
+				entered[name] = append(entered[name], chainAt[to])
 			}
 		}
 	}
-	return hooked, found
+	return chains, entered
 }
 
 func u32(b []byte, at int) int { return int(binary.NativeEndian.Uint32(b[at:])) }

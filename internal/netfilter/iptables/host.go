@@ -14,38 +14,41 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/mesh-capture/istio-cni/internal/netfilter"
 	"github.com/mesh-capture/istio-cni/pkg/capture"
 )
 
-// program finds a program of this flavour, under its own name or the plain one.
-func (b Backend) program(family capture.Family, suffix string) (string, error) {
+// program finds a program of this flavour, as iptables-nft-restore or else as plain iptables-restore.
+func (d Driver) program(family capture.Family, suffix string) (string, error) {
 	base := "iptables"
 	if family == capture.IPv6 {
 		base = "ip6tables"
 	}
-	name := base + "-" + string(b.Flavor) + suffix
+	name := strings.Replace(string(d.Backend), "iptables", base, 1) + suffix
 	if path, err := exec.LookPath(name); err == nil {
 		return path, nil
 	}
-	if path, err := exec.LookPath(base + suffix); err == nil && flavorOf(path) == b.Flavor {
+	if path, err := exec.LookPath(base + suffix); err == nil && flavorOf(path) == d.Backend {
 		return path, nil
 	}
 	return "", fmt.Errorf("%s: %w", name, exec.ErrNotFound)
 }
 
+func (d Driver) isLegacy() bool { return d.Backend == netfilter.IptablesLegacy }
+
 // flavorOf goes by the multi-call binary's name where it can, to save a process.
-func flavorOf(path string) Flavor {
+func flavorOf(path string) netfilter.Backend {
 	resolved, _ := filepath.EvalSymlinks(path)
 	switch filepath.Base(resolved) {
 	case "xtables-nft-multi":
-		return NFT
+		return netfilter.IptablesNFT
 	case "xtables-legacy-multi", "xtables-multi":
-		return Legacy
+		return netfilter.IptablesLegacy
 	}
 	if out, _ := exec.Command(path, "--version").Output(); bytes.Contains(out, []byte("nf_tables")) {
-		return NFT
+		return netfilter.IptablesNFT
 	}
-	return Legacy
+	return netfilter.IptablesLegacy
 }
 
 const (
@@ -57,16 +60,16 @@ const (
 	nsswitch        = "/etc/nsswitch.conf"
 )
 
-// shielded runs fn where the programs that it starts cannot hang on the host's files:
+// withHostFilesHidden runs fn where the programs that it starts cannot hang on the host's files:
 //   - Legacy iptables before 1.8.6 ignores lockVariable and waits for the node's lock, which kube-proxy
 //     can hold for a long time.
 //   - The owner match looks up even a numeric ID by name. A network source in nsswitch.conf cannot be
 //     reached from a new namespace, and takes 30 s to time out.
 //
 // Covering those files takes a mount namespace, which is slow on a full node, so it is made only when needed.
-func (b Backend) shielded(parsesOwners bool, fn func() error) error {
+func (d Driver) withHostFilesHidden(parsesOwners bool, fn func() error) error {
 	covers := map[string]string{}
-	if b.Flavor == Legacy && unix.Access(nodeLock, unix.F_OK) == nil {
+	if d.isLegacy() && unix.Access(nodeLock, unix.F_OK) == nil {
 		covers[nodeLock] = "/proc/thread-self/comm"
 	}
 	if parsesOwners {
@@ -83,7 +86,7 @@ func (b Backend) shielded(parsesOwners bool, fn func() error) error {
 	}
 	defer netns.Close()
 	var entered bool
-	err = onSpareThread(func() error {
+	err = onDisposableThread(func() error {
 		if err := errors.Join(unix.Unshare(unix.CLONE_NEWNS), unix.Setns(int(netns.Fd()), unix.CLONE_NEWNET)); err != nil {
 			return err
 		}
@@ -105,14 +108,14 @@ func (b Backend) shielded(parsesOwners bool, fn func() error) error {
 	return err
 }
 
-// onSpareThread runs fn on a thread that ends with it, taking its namespaces along.
-func onSpareThread(fn func() error) error {
+// onDisposableThread runs fn on a thread that ends with it, taking its namespaces along.
+func onDisposableThread(fn func() error) error {
 	done := make(chan error, 1)
 	go func() {
 		runtime.LockOSThread()
 		if unix.Gettid() == unix.Getpid() { // the main thread never ends, so hold it and use another
 			defer runtime.UnlockOSThread()
-			done <- onSpareThread(fn)
+			done <- onDisposableThread(fn)
 			return
 		}
 		done <- fn()

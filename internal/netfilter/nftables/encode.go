@@ -12,6 +12,7 @@ import (
 	"github.com/mdlayher/netlink"
 	"golang.org/x/sys/unix"
 
+	"github.com/mesh-capture/istio-cni/internal/netfilter/detect"
 	"github.com/mesh-capture/istio-cni/pkg/capture"
 )
 
@@ -24,31 +25,28 @@ const sourcePortOffset, destPortOffset = 0, 2
 // addrOffsets are those of the source and the destination in the network header.
 var addrOffsets = map[capture.Family][2]uint32{capture.IPv4: {12, 16}, capture.IPv6: {8, 24}}
 
-var addrTypes = map[capture.Family]nft.SetDatatype{capture.IPv4: nft.TypeIPAddr, capture.IPv6: nft.TypeIP6Addr}
-
 var stateBits = map[capture.State]uint32{
 	capture.Established: expr.CtStateBitESTABLISHED | expr.CtStateBitRELATED,
 	capture.Invalid:     expr.CtStateBitINVALID,
 }
 
 // fill adds a table with its chains, sets and rules.
-func (b *batch) fill(t capture.Table, chainFlags netlink.HeaderFlags) {
-	table, planned := tableOf(t.TableID), plan(t)
-	b.addTable(table)
-	for _, c := range t.Chains {
-		b.addChain(chainOf(table, t.Name, c.Name), chainFlags)
+func (b *batch) fill(l layout, chainFlags netlink.HeaderFlags) {
+	b.addTable(l.table)
+	for _, c := range l.chains {
+		b.addChain(c.Chain, chainFlags)
 	}
-	for _, set := range planned.ranges {
-		b.addSet(table, set.name, addrTypes[t.Family], elements(set.items, prefixInterval))
+	for _, set := range l.ranges {
+		b.addSet(l.table, set.name, addrType(set.items), elements(set.items, prefixInterval))
 	}
-	for _, set := range planned.ports {
-		b.addSet(table, set.name, nft.TypeInetService, elements(set.items, portInterval))
+	for _, set := range l.ports {
+		b.addSet(l.table, set.name, nft.TypeInetService, elements(set.items, portInterval))
 	}
-	for _, c := range t.Chains {
-		for _, r := range planned.rules[c.Name] {
-			exprs, err := encode(t.Family, r)
+	for _, c := range l.chains {
+		for _, r := range c.rules {
+			exprs, err := encode(r)
 			b.err = errors.Join(b.err, err)
-			b.addRule(table, string(c.Name), string(r.Cause.Setting), exprs)
+			b.addRule(l.table, c.Name, string(r.Cause.Setting), exprs)
 		}
 	}
 }
@@ -56,9 +54,12 @@ func (b *batch) fill(t capture.Table, chainFlags netlink.HeaderFlags) {
 // encoder collects one rule's expressions.
 type encoder []expr.Any
 
-func encode(family capture.Family, r plannedRule) ([]expr.Any, error) {
+func encode(r plannedRule) ([]expr.Any, error) {
 	var e encoder
-	m := r.Match
+	m, family := r.Match, r.family
+	if r.testsFamily {
+		e.add(meta(expr.MetaKeyNFPROTO), compare(false, []byte{byte(detect.NftablesFamily(family))}))
+	}
 	e.addresses(addrOffsets[family][0], m.Source, "")
 	e.addresses(addrOffsets[family][1], m.Dest, r.destSet)
 	e.interfaces(expr.MetaKeyIIFNAME, m.In)
@@ -70,8 +71,8 @@ func encode(family capture.Family, r plannedRule) ([]expr.Any, error) {
 	e.ports(destPortOffset, m.DestPort, r.portSet)
 	e.numbers(meta(expr.MetaKeySKUID), m.UID)
 	e.numbers(meta(expr.MetaKeySKGID), m.GID)
-	e.numbers(meta(expr.MetaKeyMARK), m.Mark)
-	e.numbers(&expr.Ct{Key: expr.CtKeyMARK, Register: register}, m.ConnMark)
+	e.marks(meta(expr.MetaKeyMARK), m.Mark, m.MarkMask)
+	e.marks(connMark(), m.ConnMark, m.ConnMarkMask)
 	if m.State != 0 {
 		e.add(&expr.Ct{Key: expr.CtKeySTATE, Register: register}, mask(native32(stateBits[m.State])), compare(true, native32(0)))
 	}
@@ -132,9 +133,29 @@ func (e *encoder) numbers(load expr.Any, set capture.Set[uint32]) {
 	}
 }
 
+func (e *encoder) marks(load expr.Any, set capture.Set[uint32], bits capture.Mask) {
+	for _, mark := range set.Items {
+		e.add(load)
+		if !bits.IsWhole() {
+			e.add(mask(native32(bits.Bits())))
+		}
+		e.add(compare(set.Not, native32(mark)))
+	}
+}
+
 func actionExprs(family capture.Family, a capture.Action) []expr.Any {
 	value := func(data []byte) expr.Any { return &expr.Immediate{Register: register, Data: data} }
 	setMark := &expr.Meta{Key: expr.MetaKeyMARK, Register: register, SourceRegister: true}
+	setConnMark := &expr.Ct{Key: expr.CtKeyMARK, Register: register, SourceRegister: true}
+	// Setting only some bits means loading the mark, changing it in the register, and storing it.
+	changeMark := func(load, store expr.Any) []expr.Any {
+		if a.Mask.IsWhole() {
+			return []expr.Any{value(native32(a.Mark)), store}
+		}
+		change := mask(native32(^a.Mask.Bits()))
+		change.Xor = native32(a.Mark & a.Mask.Bits())
+		return []expr.Any{load, change, store}
+	}
 	switch a.Kind {
 	case capture.Return:
 		return []expr.Any{&expr.Verdict{Kind: expr.VerdictReturn}}
@@ -147,15 +168,17 @@ func actionExprs(family capture.Family, a capture.Action) []expr.Any {
 	case capture.Redirect:
 		return []expr.Any{value(bigEndian16(a.Port)), &expr.Redir{RegisterProtoMin: register, Flags: unix.NF_NAT_RANGE_PROTO_SPECIFIED}}
 	case capture.TProxy:
-		protocol := byte(tableOf(capture.TableID{Family: family}).Family)
+		protocol := byte(detect.NftablesFamily(family))
 		return []expr.Any{value(bigEndian16(a.Port)), &expr.TProxy{Family: protocol, TableFamily: protocol, RegPort: register},
 			value(native32(a.Mark)), setMark, &expr.Verdict{Kind: expr.VerdictAccept}}
 	case capture.SetMark:
-		return []expr.Any{value(native32(a.Mark)), setMark}
+		return changeMark(meta(expr.MetaKeyMARK), setMark)
+	case capture.SetConnMark:
+		return changeMark(connMark(), setConnMark)
 	case capture.SaveMark:
-		return []expr.Any{meta(expr.MetaKeyMARK), &expr.Ct{Key: expr.CtKeyMARK, Register: register, SourceRegister: true}}
+		return []expr.Any{meta(expr.MetaKeyMARK), setConnMark}
 	case capture.RestoreMark:
-		return []expr.Any{&expr.Ct{Key: expr.CtKeyMARK, Register: register}, setMark}
+		return []expr.Any{connMark(), setMark}
 	case capture.SetZone:
 		return []expr.Any{value(binary.NativeEndian.AppendUint16(nil, a.Zone)), &expr.Ct{Key: expr.CtKeyZONE, Register: register, SourceRegister: true}}
 	}
@@ -164,7 +187,9 @@ func actionExprs(family capture.Family, a capture.Action) []expr.Any {
 
 func meta(key expr.MetaKey) expr.Any { return &expr.Meta{Key: key, Register: register} }
 
-func mask(bits []byte) expr.Any {
+func connMark() expr.Any { return &expr.Ct{Key: expr.CtKeyMARK, Register: register} }
+
+func mask(bits []byte) *expr.Bitwise {
 	return &expr.Bitwise{SourceRegister: register, DestRegister: register, Len: uint32(len(bits)), Mask: bits, Xor: make([]byte, len(bits))}
 }
 

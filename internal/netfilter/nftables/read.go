@@ -3,10 +3,12 @@ package nftables
 import (
 	"context"
 	"fmt"
+	"slices"
 
 	nft "github.com/google/nftables"
 	"github.com/google/nftables/expr"
 
+	"github.com/mesh-capture/istio-cni/internal/netfilter"
 	"github.com/mesh-capture/istio-cni/internal/netfilter/detect"
 	"github.com/mesh-capture/istio-cni/pkg/capture"
 )
@@ -14,9 +16,15 @@ import (
 // damageChain is where Read reports what is wrong with a table or a hook rather than with a rule.
 const damageChain capture.ChainName = "(table)"
 
-// Read returns our tables, with their counters.
-func (Backend) Read(context.Context) (capture.Ruleset, error) {
-	found, err := detect.In(detect.Nftables)
+func isDamaged(t capture.Table) bool {
+	_, damaged := t.Chain(damageChain)
+	return damaged
+}
+
+// Read returns the policy's tables, with their counters.
+func (d Driver) Read(context.Context) (capture.Ruleset, error) {
+	found, err := detect.Scan()
+	found = found.On(netfilter.Nftables).Of(d.Policy)
 	if err != nil || len(found) == 0 {
 		return nil, err
 	}
@@ -27,18 +35,32 @@ func (Backend) Read(context.Context) (capture.Ruleset, error) {
 	defer conn.CloseLasting() //nolint:errcheck // nothing was written
 	var rules capture.Ruleset
 	for _, t := range found {
-		table, err := readTable(conn, t.TableID)
+		table, err := d.readTable(conn, t.TableID)
 		if err != nil {
 			return nil, fmt.Errorf("list the %v rules: %w", t.TableID, err)
 		}
 		rules = append(rules, table)
 	}
+	if d.Policy.Inet {
+		rules = withoutUnusedFamilies(rules)
+	}
 	return rules, nil
 }
 
-func readTable(conn *nft.Conn, id capture.TableID) (capture.Table, error) {
+// withoutUnusedFamilies drops an inet table's entry for a family that it has no rules for, which would
+// look like a table to remove. A table with no rules at all is one to remove, and keeps its entries.
+func withoutUnusedFamilies(rules capture.Ruleset) capture.Ruleset {
+	hasRules := func(t capture.Table) bool {
+		return slices.ContainsFunc(t.Chains, func(c capture.Chain) bool { return len(c.Rules) > 0 })
+	}
+	return slices.DeleteFunc(slices.Clone(rules), func(t capture.Table) bool {
+		return !hasRules(t) && slices.ContainsFunc(rules, func(other capture.Table) bool { return other.Name == t.Name && hasRules(other) })
+	})
+}
+
+func (d Driver) readTable(conn *nft.Conn, id capture.TableID) (capture.Table, error) {
 	result := capture.Table{TableID: id}
-	table, err := conn.ListTableOfFamily(tableOf(id).Name, tableOf(id).Family)
+	table, err := conn.ListTableOfFamily(tableOf(d.Policy, id).Name, tableOf(d.Policy, id).Family)
 	if err != nil {
 		return result, err
 	}
@@ -59,8 +81,8 @@ func readTable(conn *nft.Conn, id capture.TableID) (capture.Table, error) {
 		if live.Table.Name != table.Name {
 			continue
 		}
-		chain := capture.Chain{Name: capture.ChainName(live.Name)}
-		if hookText(live) != hookText(chainOf(table, id.Name, chain.Name)) {
+		chain := capture.Chain{Name: d.Policy.ChainFromNftables(live.Name)}
+		if want := chainOf(d.Policy, id, chain.Name); live.Name != want.Name || hookText(live) != hookText(want) {
 			report(fmt.Sprintf("chain %s has %s", live.Name, hookText(live)))
 		}
 		rules, err := conn.GetRules(table, live)
@@ -68,7 +90,9 @@ func readTable(conn *nft.Conn, id capture.TableID) (capture.Table, error) {
 			return result, err
 		}
 		for _, rule := range rules {
-			chain.Rules = append(chain.Rules, readRule(id.Family, rule, sets))
+			if exprs, applies := detect.ForFamily(rule.Exprs, id.Family); applies {
+				chain.Rules = append(chain.Rules, d.readRule(id.Family, rule.Handle, exprs, sets))
+			}
 		}
 		chain.Rules = withoutGuards(chain.Rules)
 		result.Chains = append(result.Chains, chain)
@@ -98,10 +122,10 @@ func readSets(conn *nft.Conn, table *nft.Table) (map[string][]interval, error) {
 	return contents, nil
 }
 
-func readRule(family capture.Family, live *nft.Rule, sets map[string][]interval) capture.Rule {
+func (d Driver) readRule(family capture.Family, handle uint64, live []expr.Any, sets map[string][]interval) capture.Rule {
 	var exprs []expr.Any
 	var counter expr.Counter
-	for _, e := range live.Exprs {
+	for _, e := range live {
 		if c, ok := e.(*expr.Counter); ok {
 			counter = *c
 		} else {
@@ -109,8 +133,11 @@ func readRule(family capture.Family, live *nft.Rule, sets map[string][]interval)
 		}
 	}
 	rule, ok := decode(family, exprs, sets)
-	if rule.Live.Text = ruleText(family, plannedRule{Rule: rule}); !ok {
-		rule = capture.Rule{Live: capture.Live{Text: fmt.Sprintf("a rule that is not ours (handle %d)", live.Handle)}}
+	if ok {
+		rule.Live.Text = ruleText(plannedRule{Rule: rule, family: family})
+		rule.Action.Chain = d.Policy.ChainFromNftables(string(rule.Action.Chain))
+	} else {
+		rule.Live.Text = fmt.Sprintf("a rule that is not ours (handle %d)", handle)
 	}
 	rule.Live.Packets, rule.Live.Bytes = counter.Packets, counter.Bytes
 	return rule

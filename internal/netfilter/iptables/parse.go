@@ -7,6 +7,7 @@ import (
 	"strconv"
 	"strings"
 
+	"github.com/mesh-capture/istio-cni/internal/netfilter"
 	"github.com/mesh-capture/istio-cni/pkg/capture"
 )
 
@@ -14,7 +15,7 @@ import (
 var countersPattern = regexp.MustCompile(` -c (\d+) (\d+)`)
 
 // parseRule reads one line of `iptables -v -S`. A rule with anything that we never write is Unknown.
-func parseRule(family capture.Family, chain capture.ChainName, line string) capture.Rule {
+func parseRule(policy *netfilter.Policy, family capture.Family, chain capture.ChainName, line string) capture.Rule {
 	live := capture.Live{Text: line}
 	if at := countersPattern.FindStringSubmatchIndex(line); at != nil {
 		live.Packets, _ = strconv.ParseUint(line[at[2]:at[3]], 10, 64)
@@ -25,10 +26,14 @@ func parseRule(family capture.Family, chain capture.ChainName, line string) capt
 	if at := strings.LastIndex(live.Text, " -j "); at >= 0 {
 		conditions, targetText = live.Text[:at], live.Text[at+len(" -j "):]
 	}
-	live.Foreign = chain.BuiltIn() && !capture.ChainName(targetText).Ours()
+	jumpsToOurs := policy.Owns(capture.ChainName(targetText))
+	live.Foreign = chain.BuiltIn() && !jumpsToOurs
 
 	match, ok := parseMatch(strings.Fields(strings.TrimPrefix(conditions, "-A "+string(chain))))
-	action := parseTarget(family, targetText)
+	action := capture.Action{Kind: capture.Jump, Chain: capture.ChainName(targetText)}
+	if !jumpsToOurs {
+		action = parseTarget(family, targetText)
+	}
 	if !ok || action.Kind == capture.Unknown {
 		return capture.Rule{Live: live}
 	}
@@ -74,11 +79,11 @@ func parseMatch(words []string) (m capture.Match, ok bool) {
 		case "--gid-owner":
 			ok = add(&m.GID, not, parseNumber, value)
 		case "--mark":
-			set := &m.Mark
 			if module == "connmark" {
-				set = &m.ConnMark
+				ok = addMark(&m.ConnMark, &m.ConnMarkMask, not, value)
+			} else {
+				ok = addMark(&m.Mark, &m.MarkMask, not, value)
 			}
-			ok = add(set, not, parseNumber, value)
 		case "--ctstate":
 			for state, name := range stateNames {
 				if name == value {
@@ -112,6 +117,27 @@ func add[T any](set *capture.Set[T], not bool, parse func(string) (T, error), te
 	return true
 }
 
+// addMark is add for a mark. All the marks of one set share a mask.
+func addMark(set *capture.Set[uint32], mask *capture.Mask, not bool, text string) bool {
+	mark, own, ok := parseMark(text)
+	if !ok || len(set.Items) > 0 && own != *mask {
+		return false
+	}
+	*mask = own
+	return add(set, not, parseNumber, mark)
+}
+
+// parseMark splits VALUE or VALUE/MASK.
+func parseMark(text string) (mark string, mask capture.Mask, ok bool) {
+	mark, maskText, masked := strings.Cut(text, "/")
+	if !masked {
+		return mark, 0, true
+	}
+	bits, err := parseNumber(maskText)
+	mask, ok = netfilter.MaskOf(bits)
+	return mark, mask, ok && err == nil
+}
+
 func parseNumber(text string) (uint32, error) {
 	n, err := strconv.ParseUint(text, 0, 32)
 	return uint32(n), err
@@ -128,25 +154,24 @@ func parsePorts(text string) (capture.PortRange, error) {
 }
 
 // parseTarget picks the numbers out of the text, and returns the action that is written the same way.
+// So whatever target can write is read, and nothing else is.
 func parseTarget(family capture.Family, text string) capture.Action {
-	if chain := capture.ChainName(text); chain.Ours() {
-		return capture.Action{Kind: capture.Jump, Chain: chain}
-	}
 	var a capture.Action
 	words := strings.Fields(text)
 	for i := 1; i < len(words); i++ {
-		value, _, _ := strings.Cut(words[i], "/")
-		n, _ := parseNumber(value) // a bad one fails the comparison below
+		// A bad mask or number fails the comparison below.
+		value, mask, _ := parseMark(words[i])
+		n, _ := parseNumber(value)
 		switch words[i-1] {
 		case "--to-ports", "--on-port":
 			a.Port = uint16(n)
 		case "--set-xmark", "--tproxy-mark":
-			a.Mark = n
+			a.Mark, a.Mask = n, mask
 		case "--zone":
 			a.Zone = uint16(n)
 		}
 	}
-	for a.Kind = capture.Return; a.Kind <= capture.SetZone; a.Kind++ {
+	for a.Kind = capture.Unknown + 1; target(family, a) != unknownTarget; a.Kind++ {
 		if a.Kind != capture.Jump && target(family, a) == text {
 			return a
 		}

@@ -8,10 +8,12 @@ import (
 
 	"github.com/google/nftables/expr"
 
+	"github.com/mesh-capture/istio-cni/internal/netfilter"
 	"github.com/mesh-capture/istio-cni/pkg/capture"
 )
 
-// decode is the reverse of encode. It also reads what the nft program makes of Text.
+// decode is the reverse of encode, for a rule without its counter and its test of the family. It also
+// reads what the nft program makes of Text.
 func decode(family capture.Family, exprs []expr.Any, sets map[string][]interval) (capture.Rule, bool) {
 	var rule capture.Rule
 	for len(exprs) > 0 {
@@ -76,7 +78,7 @@ func (t test) addTo(m *capture.Match, family capture.Family, load expr.Any) bool
 				return true
 			}
 		}
-		return e.Key == expr.CtKeyMARK && addValues(&m.ConnMark, t, interval.number)
+		return e.Key == expr.CtKeyMARK && addMarks(&m.ConnMark, &m.ConnMarkMask, t)
 	case *expr.Meta:
 		switch e.Key {
 		case expr.MetaKeyL4PROTO:
@@ -91,7 +93,7 @@ func (t test) addTo(m *capture.Match, family capture.Family, load expr.Any) bool
 		case expr.MetaKeySKGID:
 			return addValues(&m.GID, t, interval.number)
 		case expr.MetaKeyMARK:
-			return addValues(&m.Mark, t, interval.number)
+			return addMarks(&m.Mark, &m.MarkMask, t)
 		}
 	}
 	return false
@@ -134,6 +136,23 @@ func addValues[T any](set *capture.Set[T], t test, convert func(interval) (T, bo
 	return true
 }
 
+// addMarks is addValues for a mark. All the marks of one set share a mask.
+func addMarks(set *capture.Set[uint32], mask *capture.Mask, t test) bool {
+	var own capture.Mask
+	if len(t.mask) == 4 {
+		var ok bool
+		if own, ok = netfilter.MaskOf(binary.NativeEndian.Uint32(t.mask)); !ok {
+			return false
+		}
+		t.mask = nil
+	}
+	if len(set.Items) > 0 && own != *mask {
+		return false
+	}
+	*mask = own
+	return addValues(set, t, interval.number)
+}
+
 func (i interval) number() (uint32, bool) {
 	if len(i.first) != 4 || !bytes.Equal(i.first, i.last) {
 		return 0, false
@@ -150,20 +169,29 @@ func (i interval) link() (capture.Interface, bool) {
 	return link, err == nil && bytes.Equal(i.first, i.last)
 }
 
-// decodeAction reads the expressions that end a rule. The library drops tproxy, leaving only the
-// port that was loaded for it, and the register of a ct assignment.
+// decodeAction reads the expressions that end a rule: it gives each a word, and looks the words up in
+// actionShapes. The library drops tproxy, leaving only the port that was loaded for it, and it drops
+// the register of a ct assignment.
 func decodeAction(exprs []expr.Any) (capture.Action, bool) {
 	var a capture.Action
 	var shape []string
-	var half []byte
+	var twoBytes []byte
 	for _, e := range exprs {
 		word := "other"
 		switch e := e.(type) {
 		case *expr.Immediate:
 			if len(e.Data) == 2 {
-				word, half = "16", e.Data
+				word, twoBytes = "16", e.Data
 			} else if len(e.Data) == 4 {
 				word, a.Mark = "32", binary.NativeEndian.Uint32(e.Data)
+			}
+		case *expr.Bitwise:
+			if len(e.Mask) == 4 && len(e.Xor) == 4 {
+				a.Mark = binary.NativeEndian.Uint32(e.Xor)
+				// A bit that is both kept and in Xor would be flipped, which no Action does.
+				if mask, ok := netfilter.MaskOf(^binary.NativeEndian.Uint32(e.Mask)); ok && a.Mark&^mask.Bits() == 0 {
+					word, a.Mask = "change", mask
+				}
 			}
 		case *expr.Verdict:
 			word = map[expr.VerdictKind]string{expr.VerdictReturn: "return", expr.VerdictJump: "jump", expr.VerdictAccept: "accept", expr.VerdictDrop: "drop"}[e.Kind]
@@ -175,30 +203,36 @@ func decodeAction(exprs []expr.Any) (capture.Action, bool) {
 				word = map[bool]string{false: "mark", true: "set-mark"}[e.SourceRegister]
 			}
 		case *expr.Ct:
-			if word = map[expr.CtKey]string{expr.CtKeyMARK: "ct-mark", expr.CtKeyZONE: "ct-zone"}[e.Key]; e.Register == 0 || e.SourceRegister {
+			word = map[expr.CtKey]string{expr.CtKeyMARK: "ct-mark", expr.CtKeyZONE: "ct-zone"}[e.Key]
+			if e.Register == 0 || e.SourceRegister {
 				word = "set-" + word
 			}
 		}
 		shape = append(shape, word)
 	}
-	switch a.Kind = actionShapes[strings.Join(shape, " ")]; a.Kind {
+	a.Kind = actionShapes[strings.Join(shape, " ")]
+	switch a.Kind {
 	case capture.Redirect, capture.TProxy:
-		a.Port = binary.BigEndian.Uint16(half)
+		a.Port = binary.BigEndian.Uint16(twoBytes)
 	case capture.SetZone:
-		a.Zone = binary.NativeEndian.Uint16(half)
+		a.Zone = binary.NativeEndian.Uint16(twoBytes)
 	}
 	return a, a.Kind != capture.Unknown
 }
 
+// actionShapes has the expressions of each action. 16 and 32 are constants of that many bits.
 var actionShapes = map[string]capture.ActionKind{
-	"return":                capture.Return,
-	"jump":                  capture.Jump,
-	"accept":                capture.Accept,
-	"drop":                  capture.Drop,
-	"16 redirect":           capture.Redirect,
-	"16 32 set-mark accept": capture.TProxy,
-	"32 set-mark":           capture.SetMark,
-	"mark set-ct-mark":      capture.SaveMark,
-	"ct-mark set-mark":      capture.RestoreMark,
-	"16 set-ct-zone":        capture.SetZone,
+	"return":                     capture.Return,
+	"jump":                       capture.Jump,
+	"accept":                     capture.Accept,
+	"drop":                       capture.Drop,
+	"16 redirect":                capture.Redirect,
+	"16 32 set-mark accept":      capture.TProxy,
+	"32 set-mark":                capture.SetMark,
+	"mark change set-mark":       capture.SetMark,
+	"32 set-ct-mark":             capture.SetConnMark,
+	"ct-mark change set-ct-mark": capture.SetConnMark,
+	"mark set-ct-mark":           capture.SaveMark,
+	"ct-mark set-mark":           capture.RestoreMark,
+	"16 set-ct-zone":             capture.SetZone,
 }

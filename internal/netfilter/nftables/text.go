@@ -8,29 +8,30 @@ import (
 
 	nft "github.com/google/nftables"
 
+	"github.com/mesh-capture/istio-cni/internal/netfilter"
+	"github.com/mesh-capture/istio-cni/internal/netfilter/detect"
 	"github.com/mesh-capture/istio-cni/pkg/capture"
 )
 
-// Text returns the rules as input for `nft -f`. It is for people: the Backend does not use it.
-func Text(rules capture.Ruleset) []byte {
+// Text returns the rules as input for `nft -f`. It is for people: the Driver does not use it.
+func Text(policy *netfilter.Policy, rules capture.Ruleset) []byte {
 	var out bytes.Buffer
-	for _, t := range rules {
-		table, planned := tableOf(t.TableID), plan(t)
-		fmt.Fprintf(&out, "table %s %s {\n", familyWord(t.Family), table.Name)
+	for _, l := range layOut(policy, rules) {
+		fmt.Fprintf(&out, "table %s %s {\n", familyWords[l.table.Family], l.table.Name)
 		const setText = "\tset %s {\n\t\ttype %s\n\t\tflags interval\n\t\telements = %s\n\t}\n"
-		for _, set := range planned.ranges {
-			fmt.Fprintf(&out, setText, set.name, addrTypes[t.Family].Name, braces(set.items, netip.Prefix.String))
+		for _, set := range l.ranges {
+			fmt.Fprintf(&out, setText, set.name, addrType(set.items).Name, braces(set.items, netip.Prefix.String))
 		}
-		for _, set := range planned.ports {
+		for _, set := range l.ports {
 			fmt.Fprintf(&out, setText, set.name, nft.TypeInetService.Name, braces(set.items, capture.PortRange.String))
 		}
-		for _, c := range t.Chains {
+		for _, c := range l.chains {
 			fmt.Fprintf(&out, "\tchain %s {\n", c.Name)
-			if c.Name.BuiltIn() {
-				fmt.Fprintf(&out, "\t\t%s\n", hookText(chainOf(table, t.Name, c.Name)))
+			if c.Hooknum != nil {
+				fmt.Fprintf(&out, "\t\t%s\n", hookText(c.Chain))
 			}
-			for _, r := range planned.rules[c.Name] {
-				fmt.Fprintf(&out, "\t\t%s comment %q\n", ruleText(t.Family, r), r.Cause.Setting)
+			for _, r := range c.rules {
+				fmt.Fprintf(&out, "\t\t%s comment %q\n", ruleText(r), r.Cause.Setting)
 			}
 			out.WriteString("\t}\n")
 		}
@@ -40,14 +41,11 @@ func Text(rules capture.Ruleset) []byte {
 }
 
 // Format returns one rule in nft's syntax.
-func Format(s capture.Step) string { return ruleText(s.Table.Family, plannedRule{Rule: s.Rule}) }
-
-func familyWord(family capture.Family) string {
-	if family == capture.IPv6 {
-		return "ip6"
-	}
-	return "ip"
+func Format(s capture.Step) string {
+	return ruleText(plannedRule{Rule: s.Rule, family: s.Table.Family})
 }
+
+var familyWords = map[nft.TableFamily]string{nft.TableFamilyIPv4: "ip", nft.TableFamilyIPv6: "ip6", nft.TableFamilyINet: "inet"}
 
 func hookText(c *nft.Chain) string {
 	if c.Hooknum == nil {
@@ -67,11 +65,14 @@ func hookText(c *nft.Chain) string {
 	return fmt.Sprintf("type %s hook %s priority %d; policy %s;", c.Type, hook, *c.Priority, policy)
 }
 
-func ruleText(family capture.Family, r plannedRule) string {
+func ruleText(r plannedRule) string {
 	var words []string
-	m, ip, protocol := r.Match, familyWord(family), r.Match.Protocol.String()
+	m, ip, protocol := r.Match, familyWords[detect.NftablesFamily(r.family)], r.Match.Protocol.String()
 	number := func(n uint32) string { return fmt.Sprint(n) }
 	link := func(i capture.Interface) string { return `"` + strings.Replace(i.String(), "+", "*", 1) + `"` }
+	if r.testsFamily {
+		words = append(words, fmt.Sprintf("meta nfproto ipv%d", r.family))
+	}
 	words = conditions(words, ip+" saddr", "", m.Source, netip.Prefix.String)
 	words = conditions(words, ip+" daddr", r.destSet, m.Dest, netip.Prefix.String)
 	words = conditions(words, "iifname", "", m.In, link)
@@ -83,8 +84,8 @@ func ruleText(family capture.Family, r plannedRule) string {
 	words = conditions(words, protocol+" dport", r.portSet, m.DestPort, capture.PortRange.String)
 	words = conditions(words, "meta skuid", "", m.UID, number)
 	words = conditions(words, "meta skgid", "", m.GID, number)
-	words = conditions(words, "meta mark", "", m.Mark, number)
-	words = conditions(words, "ct mark", "", m.ConnMark, number)
+	words = conditions(words, masked("meta mark", m.Mark, m.MarkMask), "", m.Mark, number)
+	words = conditions(words, masked("ct mark", m.ConnMark, m.ConnMarkMask), "", m.ConnMark, number)
 	switch m.State {
 	case capture.Established:
 		words = append(words, "ct state established,related")
@@ -92,6 +93,17 @@ func ruleText(family capture.Family, r plannedRule) string {
 		words = append(words, "ct state invalid")
 	}
 	return strings.Join(append(words, "counter", actionText(r.Action)), " ")
+}
+
+// masked returns the left-hand side of a test of a mark. After a mask, nft needs the == spelt out.
+func masked(field string, set capture.Set[uint32], mask capture.Mask) string {
+	switch {
+	case mask.IsWhole():
+		return field
+	case set.Not:
+		return fmt.Sprintf("%s & %#x", field, mask.Bits())
+	}
+	return fmt.Sprintf("%s & %#x ==", field, mask.Bits())
 }
 
 func conditions[T any](words []string, field, named string, set capture.Set[T], text func(T) string) []string {
@@ -133,7 +145,9 @@ func actionText(a capture.Action) string {
 	case capture.TProxy:
 		return fmt.Sprintf("tproxy to :%d meta mark set %d accept", a.Port, a.Mark)
 	case capture.SetMark:
-		return fmt.Sprintf("meta mark set %d", a.Mark)
+		return setMarkText("meta mark", a)
+	case capture.SetConnMark:
+		return setMarkText("ct mark", a)
 	case capture.SaveMark:
 		return "ct mark set meta mark"
 	case capture.RestoreMark:
@@ -142,4 +156,11 @@ func actionText(a capture.Action) string {
 		return fmt.Sprintf("ct zone set %d", a.Zone)
 	}
 	return "unknown"
+}
+
+func setMarkText(field string, a capture.Action) string {
+	if a.Mask.IsWhole() {
+		return fmt.Sprintf("%s set %d", field, a.Mark)
+	}
+	return fmt.Sprintf("%s set %s & %#x | %#x", field, field, ^a.Mask.Bits(), a.Mark&a.Mask.Bits())
 }

@@ -7,22 +7,23 @@ import (
 	"github.com/mesh-capture/istio-cni/pkg/capture"
 )
 
-// classifyShared looks again at the rules in the built-in chains that do not jump to ours. Some are
-// Istio's, which would outlive its chains and hide ours; some are others', and keep everything from us.
-func classifyShared(t capture.Table) {
-	istios := writtenByIstio(t)
+// classifyForeignRules looks again at the rules in the built-in chains that do not jump to ours. Two
+// kinds matter. Istio puts some of a sidecar's rules there, and those must go when its chains do, or
+// they would hide ours. And other software's rule may end the chain before our jump is reached.
+func classifyForeignRules(t capture.Table) {
+	byIstio := writtenByIstio(t)
 	for _, c := range t.Chains {
 		for i := range c.Rules {
 			r := &c.Rules[i]
 			if !r.Live.Foreign {
 				continue
 			}
-			if istios && hasIstiosShape(t.Name, *r) {
+			if byIstio && hasIstiosShape(t.Name, *r) {
 				r.Live.Foreign = false
 				continue
 			}
 			ends := r.Action.Kind == capture.Return || r.Action.Kind == capture.Accept
-			r.Live.Bypass = ends && (is(r.Match, capture.Match{}) || is(r.Match, capture.Match{Protocol: capture.TCP})) &&
+			r.Live.Bypass = ends && (sameMatch(r.Match, capture.Match{}) || sameMatch(r.Match, capture.Match{Protocol: capture.TCP})) &&
 				slices.ContainsFunc(c.Rules[i:], func(later capture.Rule) bool { return later.Action.Kind == capture.Jump })
 		}
 	}
@@ -33,7 +34,7 @@ func writtenByIstio(t capture.Table) bool {
 	for _, c := range t.Chains {
 		for _, r := range c.Rules {
 			fromPrerouting := c.Name == capture.Prerouting && r.Action.Kind == capture.Jump
-			if c.Name.Ours() && r.Match.UID.Not && len(r.Match.Out.Items) > 0 ||
+			if !c.Name.BuiltIn() && r.Match.UID.Not && len(r.Match.Out.Items) > 0 ||
 				fromPrerouting && t.Name == capture.Mangle && r.Action.Chain == "ISTIO_INBOUND" ||
 				fromPrerouting && len(r.Match.In.Items) > 0 && r.Action.Chain == "ISTIO_REDIRECT" {
 				return true
@@ -50,7 +51,7 @@ func hasIstiosShape(table capture.TableName, r capture.Rule) bool {
 	switch r.Action.Kind {
 	case capture.Return:
 		return len(m.In.Items)+len(m.Out.Items) == 1 &&
-			(is(m, capture.Match{In: m.In, Out: m.Out}) || tproxy && len(m.Mark.Items) > 0)
+			(sameMatch(m, capture.Match{In: m.In, Out: m.Out}) || tproxy && len(m.Mark.Items) > 0)
 	case capture.SetMark:
 		return tproxy && len(m.Out.Items) > 0 && len(m.UID.Items)+len(m.GID.Items) > 0
 	case capture.SaveMark, capture.RestoreMark:
@@ -59,4 +60,4 @@ func hasIstiosShape(table capture.TableName, r capture.Rule) bool {
 	return false
 }
 
-func is(a, b capture.Match) bool { return reflect.DeepEqual(a, b) }
+func sameMatch(a, b capture.Match) bool { return reflect.DeepEqual(a, b) }

@@ -1,0 +1,195 @@
+package dataplane
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+
+	"github.com/mesh-capture/istio-cni/internal/netfilter"
+	"github.com/mesh-capture/istio-cni/internal/netfilter/detect"
+	"github.com/mesh-capture/istio-cni/pkg/capture"
+)
+
+// Existing is what Apply does about rules of the same policy that are already there.
+type Existing int
+
+// The choices. Under all but Replace, Istio's own nftables rules count as the wanted ones.
+const (
+	// Complete adds missing tables. If more differs, it changes nothing and returns an error that Differs accepts.
+	Complete Existing = iota
+	// Keep changes nothing in a pod that is Captured, and is otherwise Complete.
+	Keep
+	// ReplaceIfDifferent is Complete where that is enough, and otherwise Replace.
+	ReplaceIfDifferent
+	// Replace makes the rules the wanted ones, and removes those on other backends.
+	Replace
+)
+
+// Differs reports whether an error means that the live rules or routes were made from other settings.
+func Differs(err error) bool {
+	_, mismatch := errors.AsType[*capture.Mismatch](err)
+	return mismatch || errors.Is(err, ErrOtherRoutes)
+}
+
+// Options are Apply's choices.
+type Options struct {
+	// Backends are tried in order in a namespace with no rules, and none means netfilter.Auto. In any
+	// other namespace the existing rules decide, so that a pod never has two backends.
+	Backends []netfilter.Backend
+	Existing Existing
+
+	// ReadBack and Probe confirm rules that were just written. ReadBack compares them as Check does, and
+	// Probe is called in the namespace. A backend that fails either is passed over like any other.
+	ReadBack bool
+	Probe    func(context.Context) error
+}
+
+// Result is what Apply did.
+type Result struct {
+	Backend netfilter.Backend
+	Changed bool
+	// HostChoice is true when Backend depended on the host alone: not on existing rules or a user namespace.
+	HostChoice bool
+	// PassedOver has the backends that were tried first, and why each failed. It is set with an error too.
+	PassedOver Failures
+}
+
+// Apply gives the namespace the wanted rules, addresses and routes. It is the one way in which the
+// plugin, istio-init, repair and doctor capture a pod. If it fails in a namespace that had no rules, it leaves none.
+func (n *Namespace) Apply(ctx context.Context, wanted Wanted, options Options) (result Result, err error) {
+	err = n.locked(ctx, func() error {
+		want, tables, err := observe(wanted)
+		if err != nil {
+			return err
+		}
+		backend, captured := capturingBackend(tables, want)
+		switch {
+		case len(tables) == 0:
+			result, err = n.create(ctx, want, options)
+		case captured && options.Existing == Keep, captured && backend == netfilter.IstioNftables && options.Existing != Replace:
+			result.Backend = backend
+		default:
+			result, err = update(ctx, want, backendsHolding(tables), options)
+		}
+		return err
+	})
+	return result, err
+}
+
+// observe returns what the calling thread's namespace should have, and the tables that it has. If any
+// of those is another policy's, the error is a *netfilter.OtherPolicyError.
+func observe(wanted Wanted) (State, detect.Tables, error) {
+	addrs, err := listAddrs()
+	if err != nil {
+		return State{}, nil, err
+	}
+	tables, err := detect.Scan()
+	if err != nil {
+		return State{}, nil, err
+	}
+	capturesIPv6 := slices.ContainsFunc(tables, func(t detect.Table) bool { return t.Family == capture.IPv6 && len(t.Hooked) > 0 })
+	want := wanted.StateFor(Pod{Addrs: addrs, CapturesIPv6: capturesIPv6})
+	return want, tables, tables.Only(want.Policy)
+}
+
+// confirm makes the checks that the options ask for, of rules that were just written.
+func (o Options) confirm(ctx context.Context, want State, backend netfilter.Backend) error {
+	if o.ReadBack {
+		if err := check(ctx, want, backend); err != nil {
+			// Not wrapped: a Mismatch here is our own failure, and must not pass for rules that were there before.
+			return fmt.Errorf("the rules did not read back as written: %s", err.Error())
+		}
+	}
+	if o.Probe != nil {
+		return o.Probe(ctx)
+	}
+	return nil
+}
+
+// update brings existing rules up to date on the first of the backends that hold some.
+func update(ctx context.Context, want State, holding []netfilter.Backend, options Options) (result Result, err error) {
+	result.Backend = holding[0]
+	if result.Backend == netfilter.IstioNftables {
+		result.Backend = netfilter.Nftables
+	}
+	if options.Existing != Replace {
+		result.Changed, err = complete(ctx, want, result.Backend)
+	}
+	if options.Existing == Replace || options.Existing == ReplaceIfDifferent && Differs(err) {
+		result.Changed, err = replace(ctx, want, result.Backend, holding)
+	}
+	if err == nil && result.Changed {
+		err = options.confirm(ctx, want, result.Backend)
+	}
+	return result, err
+}
+
+// complete adds the tables and routes that are missing, provided that nothing else differs.
+func complete(ctx context.Context, want State, backend netfilter.Backend) (changed bool, err error) {
+	driver, rules := driverFor(backend, want.Policy), want.Rules()
+	// Rules that differ must leave the routes unchanged too, so find that out first.
+	err = driver.Check(ctx, rules)
+	mismatch, differ := errors.AsType[*capture.Mismatch](err)
+	tablesMissing := differ && mismatch.OnlyMissing()
+	if err != nil && !tablesMissing {
+		return false, explainMissingProgram(backend, err)
+	}
+	if err := checkNoOtherRoutes(want); err != nil {
+		return false, err
+	}
+	routed, err := addRoutes(want)
+	if err != nil || !tablesMissing {
+		return routed, err
+	}
+	written, err := driver.Apply(ctx, rules)
+	return routed || written, explainMissingProgram(backend, err)
+}
+
+// replace adds what is new before it removes what is old, so that traffic is captured throughout.
+func replace(ctx context.Context, want State, backend netfilter.Backend, holding []netfilter.Backend) (changed bool, err error) {
+	routed, err := addRoutes(want)
+	if err != nil {
+		return routed, err
+	}
+	written, err := driverFor(backend, want.Policy).Reconcile(ctx, want.Rules())
+	if err != nil {
+		return routed || written, explainMissingProgram(backend, err)
+	}
+	others := slices.DeleteFunc(slices.Clone(holding), func(b netfilter.Backend) bool {
+		return driverFor(b, want.Policy) == driverFor(backend, want.Policy)
+	})
+	removed, err := removeRules(ctx, want.Policy, others)
+	pruned, pruneErr := pruneRoutes(want)
+	return routed || written || removed || pruned, errors.Join(err, pruneErr)
+}
+
+// Remove deletes the wanted policy's rules from every backend, with its addresses and routes. It needs
+// none of the settings that they were made with, except to recognise a route that Istio made. In a
+// namespace that has another policy's rules it changes nothing, and returns a *netfilter.OtherPolicyError.
+func (n *Namespace) Remove(ctx context.Context, wanted Wanted) (changed bool, err error) {
+	err = n.locked(ctx, func() error {
+		want, tables, err := observe(wanted)
+		if err != nil {
+			return err
+		}
+		if changed, err = removeRules(ctx, want.Policy, backendsHolding(tables)); err != nil {
+			return err
+		}
+		pruned, err := removeRoutes(want)
+		changed = changed || pruned
+		return err
+	})
+	return changed, err
+}
+
+func removeRules(ctx context.Context, policy *netfilter.Policy, backends []netfilter.Backend) (changed bool, err error) {
+	for _, backend := range backends {
+		removed, err := driverFor(backend, policy).Reconcile(ctx, nil)
+		changed = changed || removed
+		if err != nil {
+			return changed, explainMissingProgram(backend, err)
+		}
+	}
+	return changed, nil
+}
