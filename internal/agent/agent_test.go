@@ -1,16 +1,18 @@
 package agent
 
 import (
+	"encoding/json"
 	"fmt"
+	"net"
 	"net/http"
 	"os"
 	"os/exec"
+	"path"
+	"slices"
 	"strings"
 	"testing"
 	"time"
 
-	appsv1 "k8s.io/api/apps/v1"
-	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
 
@@ -34,44 +36,27 @@ func uninstalled(n *testagent.Node) bool {
 
 // withDaemonSet is a node as our chart sets it up.
 func withDaemonSet(t *testing.T) *testagent.Node {
-	n := testagent.NewNode(t, testkube.Shared(t), testagent.Rule("apps", "daemonsets", "get", "list", "watch"))
-	labels := map[string]string{"k8s-app": daemonSetName}
-	_, err := n.Server.Client.AppsV1().DaemonSets(n.Name).Create(t.Context(), &appsv1.DaemonSet{
-		ObjectMeta: metav1.ObjectMeta{Name: daemonSetName},
-		Spec: appsv1.DaemonSetSpec{Selector: &metav1.LabelSelector{MatchLabels: labels}, Template: corev1.PodTemplateSpec{
-			ObjectMeta: metav1.ObjectMeta{Labels: labels},
-			Spec:       corev1.PodSpec{NodeSelector: map[string]string{"mesh": "on"}, Containers: []corev1.Container{{Name: "a", Image: "a"}}},
-		}},
-	}, metav1.CreateOptions{})
-	n.Must(err)
-	_, err = n.Server.Client.CoreV1().Nodes().Create(t.Context(),
-		&corev1.Node{ObjectMeta: metav1.ObjectMeta{Name: n.Name, Labels: map[string]string{"mesh": "on"}}}, metav1.CreateOptions{})
-	n.Must(err)
+	n := testagent.NewNode(t, testkube.Shared(t), testagent.WatchDaemonSet())
+	n.CreateDaemonSet()
 	return n
 }
 
 func TestRestartIsNotUninstall(t *testing.T) {
 	ctx, client := t.Context(), testkube.Shared(t).Client
-	deleteSet := func(n *testagent.Node, policy metav1.DeletionPropagation) {
-		n.Must(client.AppsV1().DaemonSets(n.Name).Delete(ctx, daemonSetName, metav1.DeleteOptions{PropagationPolicy: &policy}))
-	}
-	revoke := func(n *testagent.Node) {
-		n.Must(client.RbacV1().ClusterRoleBindings().Delete(ctx, n.Role, metav1.DeleteOptions{}))
-	}
 	for name, tc := range map[string]struct {
 		before func(*testing.T, *testagent.Node)
 		want   func(*testagent.Node) bool
 	}{
 		"a restart":               {func(*testing.T, *testagent.Node) {}, installed},
-		"a restart with no RBAC":  {func(_ *testing.T, n *testagent.Node) { revoke(n) }, installed},
+		"a restart with no RBAC":  {func(_ *testing.T, n *testagent.Node) { n.RevokeExtraRules() }, installed},
 		"a restart in an outage":  {func(t *testing.T, n *testagent.Node) { n.Server.Pause(t) }, installed},
 		"a restart, token dead":   {func(_ *testing.T, n *testagent.Node) { n.Write("account/token", "dead") }, installed},
-		"a deleted DaemonSet":     {func(_ *testing.T, n *testagent.Node) { deleteSet(n, metav1.DeletePropagationBackground) }, uninstalled},
-		"a terminating DaemonSet": {func(_ *testing.T, n *testagent.Node) { deleteSet(n, metav1.DeletePropagationForeground) }, uninstalled},
+		"a deleted DaemonSet":     {func(_ *testing.T, n *testagent.Node) { n.DeleteDaemonSet(metav1.DeletePropagationBackground) }, uninstalled},
+		"a terminating DaemonSet": {func(_ *testing.T, n *testagent.Node) { n.DeleteDaemonSet(metav1.DeletePropagationForeground) }, uninstalled},
 		"a DaemonSet deleted after its RBAC and token": {func(_ *testing.T, n *testagent.Node) {
-			revoke(n)
+			n.RevokeExtraRules()
 			n.Write("account/token", "dead")
-			deleteSet(n, metav1.DeletePropagationBackground)
+			n.DeleteDaemonSet(metav1.DeletePropagationBackground)
 		}, uninstalled},
 		"a node that is no longer selected": {func(_ *testing.T, n *testagent.Node) {
 			_, err := client.CoreV1().Nodes().Patch(ctx, n.Name, types.MergePatchType, []byte(`{"metadata":{"labels":{"mesh":"off"}}}`), metav1.PatchOptions{})
@@ -92,10 +77,11 @@ func TestRestartIsNotUninstall(t *testing.T) {
 }
 
 func TestAnAgentOfAnotherDaemonSetNeverUninstalls(t *testing.T) {
-	n := testagent.NewNode(t, testkube.Shared(t), testagent.Rule("apps", "daemonsets", "get", "list", "watch"))
+	n := testagent.NewNode(t, testkube.Shared(t), testagent.WatchDaemonSet())
 	a := n.Start("POD_NAME=renamed-x7z").WaitReady()
 	a.WaitLog("there is no DaemonSet")
-	if a.Stop(); !installed(n) {
+	a.Stop()
+	if !installed(n) {
 		t.Error("it uninstalled")
 	}
 }
@@ -104,7 +90,8 @@ func TestUnderIstiosRBACTheCommandUninstalls(t *testing.T) {
 	n := testagent.NewNode(t, testkube.Shared(t))
 	a := n.Start().WaitReady()
 	a.WaitLog("install-cni uninstall")
-	if a.Stop(); !installed(n) {
+	a.Stop()
+	if !installed(n) {
 		t.Fatal("it uninstalled")
 	}
 
@@ -203,9 +190,101 @@ func TestABadSettingExits1AndChangesNothing(t *testing.T) {
 	}
 }
 
-func TestKubernetesTypesAreNotLinked(t *testing.T) {
+func TestTheAgentStartsWithNoAPIServerAndNoToken(t *testing.T) {
+	n := withDaemonSet(t)
+	proxy := n.UseProxy()
+	proxy.SetFault(func(w http.ResponseWriter, _ *http.Request) bool {
+		http.Error(w, "<html>no backend</html>", http.StatusBadGateway)
+		return true
+	})
+	token := n.Read("account/token")
+	n.Must(os.Remove(n.Path("account/token")))
+	a := n.Start()
+	a.WaitLog("not ready: read the service account")
+	a.WaitLog("the node's pods cannot be watched")
+
+	n.Write("account/token", token)
+	a.WaitReady()
+	n.Eventually("it keeps asking", func() bool { return len(proxy.Requests()) >= 4 })
+	proxy.SetFault(nil)
+	a.WaitLog("the node's pods are watched again")
+	a.Stop()
+	if strings.Count(a.Log(), "cannot be watched") != 1 {
+		t.Error("want one warning for the whole outage")
+	}
+}
+
+func TestClientGoLogsOnlyThroughOurLoggerAndOnlyForDebugging(t *testing.T) {
+	for level, wantLines := range map[string]bool{"info": false, "debug": true} {
+		t.Run(level, func(t *testing.T) {
+			n := withDaemonSet(t)
+			proxy := n.UseProxy()
+			a := n.Start("--log_as_json", "--log_output_level=cni-agent:"+level).WaitReady()
+			// client-go logs a watch that ends badly at its most visible level.
+			n.Eventually("a broken watch is followed by a new list", func() bool {
+				proxy.CutWatches()
+				return strings.Count(a.Log(), "listed the node's pods") >= 2
+			})
+			a.Stop()
+			gotLines := false
+			for text := range strings.Lines(a.Log()) {
+				var line struct{ Level, Scope string }
+				if err := json.Unmarshal([]byte(text), &line); err != nil || line.Scope == "klog" && line.Level != "debug" {
+					t.Errorf("a stray line: %s", text)
+				}
+				gotLines = gotLines || line.Scope == "klog"
+			}
+			if gotLines != wantLines {
+				t.Errorf("client-go's lines: got %v, want %v", gotLines, wantLines)
+			}
+		})
+	}
+}
+
+func TestAnIdleAgentOnlyKeepsItsWatchesOpen(t *testing.T) {
+	n := withDaemonSet(t)
+	proxy := n.UseProxy()
+	pod := n.MeshPod("web")
+	pod.Status = testagent.Running()
+	n.Create(pod)
+	a := n.Start("--log_output_level=all:debug", "REPAIR_INTERVAL=20ms", "POLL_INTERVAL=20ms").WaitReady()
+	n.Eventually("repair has made many rounds", func() bool { return strings.Count(a.Log(), "checked a pod") >= 20 && len(proxy.Requests()) >= 4 })
+	var got []string
+	for _, r := range proxy.Requests() {
+		got = append(got, fmt.Sprint(r.Method, " ", path.Base(r.Path), " watch=", testkube.IsWatch(r.Query)))
+	}
+	slices.Sort(got)
+	if want := []string{"GET daemonsets watch=false", "GET daemonsets watch=true", "GET pods watch=false", "GET pods watch=true"}; !slices.Equal(got, want) {
+		t.Errorf("got requests %q, want %q", got, want)
+	}
+}
+
+func TestATakenHealthPortExits1AndChangesNothing(t *testing.T) {
+	n := testagent.NewNode(t, testkube.Shared(t))
+	taken, err := net.Listen("tcp", ":0")
+	n.Must(err)
+	defer taken.Close()
+	cmd := n.Command(fmt.Sprint("HEALTH_PORT=", taken.Addr().(*net.TCPAddr).Port))
+	out, _ := cmd.CombinedOutput()
+	if cmd.ProcessState.ExitCode() != 1 || !strings.Contains(string(out), "choose another --health-port") || n.Read("bin/istio-cni") != "" {
+		t.Errorf("%v\n%s", cmd.ProcessState, out)
+	}
+}
+
+// Each API group that is linked costs every node memory, and the clientset links all of them.
+func TestOnlyTheAPIGroupsInUseAreLinked(t *testing.T) {
 	deps, err := exec.Command("go", "list", "-deps", "../../cmd/install-cni").Output()
-	if err != nil || strings.Contains(string(deps), "k8s.io/client-go") || strings.Contains(string(deps), "k8s.io/api/") {
-		t.Errorf("they would cost every node more memory than the rest of the agent (%v):\n%s", err, deps)
+	if err != nil {
+		t.Fatal(err)
+	}
+	var got []string
+	for _, dep := range strings.Fields(string(deps)) {
+		if strings.HasPrefix(dep, "k8s.io/api/") || strings.HasPrefix(dep, "k8s.io/client-go/kubernetes") {
+			got = append(got, dep)
+		}
+	}
+	slices.Sort(got)
+	if want := []string{"k8s.io/api/apps/v1", "k8s.io/api/core/v1"}; !slices.Equal(got, want) {
+		t.Errorf("install-cni links %q, want %q", got, want)
 	}
 }

@@ -1,16 +1,21 @@
-// Package agent is the install-cni program: its settings and commands, and the wiring of the installer,
-// the pod cache, repair, the socket and the health and metrics endpoints into one process.
+// Package agent is the install-cni program: its settings, its commands, and the list of parts that make
+// up the running agent (run.go). The parts themselves, such as the installer, the pod cache and repair,
+// are in the packages below it.
 package agent
 
 import (
 	"errors"
 	"fmt"
 	"io"
+	"log/slog"
 
 	"github.com/spf13/cobra"
 
 	"github.com/mesh-capture/istio-cni/internal/agent/doctor"
 	"github.com/mesh-capture/istio-cni/internal/agent/install"
+	"github.com/mesh-capture/istio-cni/internal/agent/kube"
+	"github.com/mesh-capture/istio-cni/internal/agent/repair"
+	"github.com/mesh-capture/istio-cni/internal/remedy"
 	"github.com/mesh-capture/istio-cni/internal/version"
 )
 
@@ -21,7 +26,8 @@ func Command(env Environment) *cobra.Command {
 		Use:   "install-cni",
 		Short: "Keep the istio-cni plugin installed on this node, and its mesh pods captured",
 		Long: "Keep the istio-cni plugin installed on this node, and its mesh pods captured.\n\n" +
-			"Each flag without an underscore is also a variable: upper case, with _ for -.",
+			"You can set a flag with an environment variable: --poll-interval is POLL_INTERVAL.\n" +
+			"The flags with an underscore in their name have none.",
 		Args:          cobra.NoArgs,
 		SilenceUsage:  true,
 		SilenceErrors: true,
@@ -71,7 +77,7 @@ func uninstallCommand(s *settings, env Environment) *cobra.Command {
 				return err
 			}
 			if purge {
-				if err := s.repair.Purge(); err != nil {
+				if err := repair.Purge(s.runDir()); err != nil {
 					return err
 				}
 			}
@@ -94,7 +100,7 @@ func doctorCommand(s *settings, env Environment) *cobra.Command {
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			write := map[string]func(doctor.Report, io.Writer) error{"text": doctor.Report.WriteText, "json": doctor.Report.WriteJSON}[output]
 			if write == nil {
-				return fmt.Errorf("--output: %q is not a format; use text or json", output)
+				return remedy.Wrap(fmt.Errorf("--output: %q is not a format", output), "use text or json")
 			}
 			if err := s.resolve(cmd.Root().PersistentFlags(), env); err != nil {
 				return err
@@ -102,7 +108,10 @@ func doctorCommand(s *settings, env Environment) *cobra.Command {
 			if err := s.checkForAgent(); err != nil {
 				return err
 			}
-			report := doctor.Examine(cmd.Context(), doctor.Config{Install: s.install, Repair: s.repair, Keys: s.repairPods.Keys, HealthPort: s.healthPort})
+			kube.RouteLogs(slog.New(slog.DiscardHandler)) // the report has every failure
+			report := doctor.Examine(cmd.Context(), doctor.Config{
+				NodeName: s.nodeName, ProcDir: s.procDir, Backend: s.backend, HealthPort: s.healthPort, Install: s.install, Repair: s.repair,
+			})
 			return errors.Join(write(report, cmd.OutOrStdout()), report.Err())
 		},
 	}

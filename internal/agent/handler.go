@@ -9,19 +9,19 @@ import (
 
 	"github.com/mesh-capture/istio-cni/internal/agent/podcache"
 	"github.com/mesh-capture/istio-cni/internal/agent/procscan"
-	"github.com/mesh-capture/istio-cni/internal/agent/repair"
 	"github.com/mesh-capture/istio-cni/internal/cni/agentapi"
 	"github.com/mesh-capture/istio-cni/internal/mesh"
+	"github.com/mesh-capture/istio-cni/internal/remedy"
 )
 
-// handler answers the plugin and istio-iptables inspect.
+// handler answers the requests that the plugin and istio-iptables inspect send to the socket.
 type handler struct {
 	pods    *podcache.Cache
 	procDir string
 	metrics *metrics
 	log     *slog.Logger
-	// repair is nil when it is off.
-	repair *repair.Controller
+	// reportReceivers are the parts that want the plugin's report of each ADD.
+	reportReceivers []func(agentapi.Report)
 }
 
 func (h *handler) Pod(ctx context.Context, ref agentapi.PodRef) (mesh.Pod, error) {
@@ -41,32 +41,34 @@ func (h *handler) Locate(ctx context.Context, ref agentapi.PodRef) (agentapi.Loc
 	if err != nil {
 		return agentapi.Located{}, err
 	}
-	box, err := index.Open(pod)
+	sandbox, err := index.Open(pod)
 	if errors.Is(err, procscan.ErrNone) {
-		err = fmt.Errorf("%w; ask the agent on the node that kubectl get pod -o wide shows", err)
+		err = remedy.Wrap(err, "ask the agent on the node that kubectl get pod -o wide shows")
 	}
 	if err != nil {
 		return agentapi.Located{}, fmt.Errorf("pod %s: %w", ref, err)
 	}
-	defer box.Close()
-	return agentapi.Located{Pod: pod, Netns: box.SharedPath}, nil
+	defer sandbox.Close()
+	return agentapi.Located{Pod: pod, Netns: sandbox.SharedPath}, nil
 }
 
 func (h *handler) Report(r agentapi.Report) {
 	h.metrics.countAdd(r)
-	if h.repair != nil {
-		h.repair.Heard(r)
+	for _, receive := range h.reportReceivers {
+		receive(r)
 	}
 	level := slog.LevelInfo
 	if r.Result == agentapi.Failed {
 		level = slog.LevelError
 	}
-	attrs := []any{"pod", r.Pod.String(), "reason", r.Reason, "lookup", r.Step, "duration", r.Duration.String()}
+	attrs := []slog.Attr{
+		slog.String("pod", r.Pod.String()), slog.String("reason", r.Reason), slog.String("lookup", string(r.Step)), slog.String("duration", r.Duration.String()),
+	}
 	if r.Backend != "" {
-		attrs = append(attrs, "backend", r.Backend)
+		attrs = append(attrs, slog.String("backend", r.Backend))
 	}
 	if len(r.PassedOver) > 0 && r.Result != agentapi.Failed { // a failure's reason lists them already
-		attrs = append(attrs, "passedOver", strings.Join(r.PassedOver, "; "))
+		attrs = append(attrs, slog.String("passedOver", strings.Join(r.PassedOver, "; ")))
 	}
-	h.log.Log(context.Background(), level, string(r.Result), attrs...)
+	h.log.LogAttrs(context.Background(), level, string(r.Result), attrs...)
 }

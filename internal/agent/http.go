@@ -3,53 +3,66 @@ package agent
 import (
 	"context"
 	"fmt"
+	"log/slog"
 	"net"
 	"net/http"
 	"net/http/pprof"
 	"strconv"
 	"strings"
-	"sync"
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus/promhttp"
+
+	"github.com/mesh-capture/istio-cni/internal/remedy"
 )
 
-// serveHTTP starts the endpoints. Only health is worth failing for.
-func (a *agent) serveHTTP(ctx context.Context, tasks *sync.WaitGroup) error {
-	serve := func(host string, port int, handler http.Handler) error {
+// httpServer is a part that serves one port.
+type httpServer struct {
+	listener net.Listener
+	handler  http.Handler
+}
+
+func (s httpServer) Run(ctx context.Context) error {
+	server := &http.Server{Handler: s.handler, ReadHeaderTimeout: 10 * time.Second, IdleTimeout: 2 * time.Minute}
+	defer context.AfterFunc(ctx, func() { server.Close() })()
+	_ = server.Serve(s.listener) // it retries a failed accept, and ends only by Close
+	return nil
+}
+
+// listenHTTP opens the endpoints' ports and returns their servers. Only health is worth failing for.
+func listenHTTP(s settings, health *health, metrics *metrics, log *slog.Logger) ([]part, error) {
+	var servers []part
+	listen := func(host string, port int, handler http.Handler) error {
 		if port <= 0 {
 			return nil
 		}
 		listener, err := net.Listen("tcp", net.JoinHostPort(host, strconv.Itoa(port)))
-		if err != nil {
-			return err
+		if err == nil {
+			servers = append(servers, httpServer{listener, handler})
 		}
-		server := &http.Server{Handler: handler, ReadHeaderTimeout: 10 * time.Second, IdleTimeout: 2 * time.Minute}
-		context.AfterFunc(ctx, func() { server.Close() })
-		tasks.Go(func() { _ = server.Serve(listener) }) // it ends only by Close
-		return nil
+		return err
 	}
 
-	health := http.NewServeMux()
-	health.HandleFunc("/healthz", func(w http.ResponseWriter, _ *http.Request) { fmt.Fprintln(w, "alive") })
-	health.HandleFunc("/readyz", a.health.serveReady)
-	if err := serve("", a.healthPort, health); err != nil {
-		return fmt.Errorf("serve /readyz: %w; choose another --health-port", err)
+	probes := http.NewServeMux()
+	probes.HandleFunc("/healthz", func(w http.ResponseWriter, _ *http.Request) { fmt.Fprintln(w, "alive") })
+	probes.HandleFunc("/readyz", health.serveReady)
+	if err := listen("", s.healthPort, probes); err != nil {
+		return nil, remedy.Wrap(fmt.Errorf("serve /readyz: %w", err), "choose another --health-port")
 	}
 
-	metrics := http.NewServeMux()
+	scrapes := http.NewServeMux()
 	// A compressor would take more memory than the whole pod cache.
-	metrics.Handle("/metrics", promhttp.HandlerFor(a.metrics.registry, promhttp.HandlerOpts{DisableCompression: true}))
-	if err := serve("", a.metricsPort, metrics); err != nil {
-		a.log.Warn("there will be no metrics; choose another --monitoring-port", "error", err)
+	scrapes.Handle("/metrics", promhttp.HandlerFor(metrics.registry, promhttp.HandlerOpts{DisableCompression: true}))
+	if err := listen("", s.metricsPort, scrapes); err != nil {
+		log.Warn("there will be no metrics; choose another --monitoring-port", "error", err)
 	}
 
-	debug := http.NewServeMux()
-	debug.HandleFunc("/debug/pprof/", pprof.Index)
-	debug.HandleFunc("/debug/pprof/profile", pprof.Profile)
-	debug.HandleFunc("/debug/pprof/trace", pprof.Trace)
-	if err := serve(strings.TrimPrefix(a.debugAddress, "*"), a.debugPort, debug); err != nil {
-		a.log.Warn("there will be no profiles; choose another --ctrlz_port", "error", err)
+	profiles := http.NewServeMux()
+	profiles.HandleFunc("/debug/pprof/", pprof.Index)
+	profiles.HandleFunc("/debug/pprof/profile", pprof.Profile)
+	profiles.HandleFunc("/debug/pprof/trace", pprof.Trace)
+	if err := listen(strings.TrimPrefix(s.debugAddress, "*"), s.debugPort, profiles); err != nil {
+		log.Warn("there will be no profiles; choose another --ctrlz_port", "error", err)
 	}
-	return nil
+	return servers, nil
 }

@@ -4,11 +4,11 @@ import (
 	"context"
 	"errors"
 	"log/slog"
-	"sync"
 	"time"
 
+	"github.com/mesh-capture/istio-cni/internal/agent/daemonset"
 	"github.com/mesh-capture/istio-cni/internal/agent/install"
-	"github.com/mesh-capture/istio-cni/internal/agent/kubeclient"
+	"github.com/mesh-capture/istio-cni/internal/agent/kube"
 	"github.com/mesh-capture/istio-cni/internal/agent/podcache"
 	"github.com/mesh-capture/istio-cni/internal/agent/repair"
 	"github.com/mesh-capture/istio-cni/internal/logging"
@@ -21,43 +21,79 @@ const standbyAfter = 15 * time.Second
 
 var errPredecessor = errors.New("waiting for another agent on this node to stop")
 
+// agent is two lists of parts. Two agents can overlap on a node during a rollout, so the parts that
+// change the node run only while this one holds the node's lock. The others start at once, which lets a
+// successor fill its caches while it waits, and they stop last, because an agent that is stopping still
+// needs the DaemonSet's watch to learn why.
 type agent struct {
-	settings
+	// observers only read and report.
+	observers []part
+	// controllers change the node or its pods.
+	controllers []part
+
+	settings  settings
 	log       *slog.Logger
-	metrics   *metrics
 	health    *health
-	client    *kubeclient.Client
-	pods      *podcache.Cache
-	daemonSet *daemonSet
-	handler   *handler
+	socket    *socket
+	daemonSet *daemonset.Watcher
 }
 
 // run is the agent's whole life, which ends with ctx.
 func run(ctx context.Context, s settings, loggers *logging.Loggers) error {
-	s.install.Entry.LogLevel = loggers.LevelName("cni-plugin")
-	a := &agent{settings: s, log: loggers.Scope("cni-agent"), metrics: newMetrics(), client: kubeclient.New(s.install.Credential)}
-	a.health = newHealth(a.log, a.metrics)
-	a.pods = podcache.New(a.client, podcache.Options{Node: s.repair.Node, Keys: s.repairPods.Keys}, a.log)
-	a.daemonSet = newDaemonSet(a.client, s, a.log)
-	a.handler = &handler{pods: a.pods, procDir: s.repair.ProcDir, metrics: a.metrics, log: loggers.ScopeAt("cni-plugin", "cni-agent")}
-	a.log.Info("install-cni is starting", "version", version.String(), "node", s.repair.Node, "backend", s.repair.Backend)
-	if s.entryTemplate != "" || s.entryTemplateFile != "" {
-		a.log.Warn("CNI_NETWORK_CONFIG and CNI_NETWORK_CONFIG_FILE have no effect; set EXCLUDE_NAMESPACES and the other variables instead")
+	log := loggers.Scope("cni-agent")
+	log.Info("install-cni is starting", "version", version.String(), "node", s.nodeName, "backend", s.backend)
+	if s.flags.entryTemplate != "" || s.flags.entryTemplateFile != "" {
+		log.Warn("CNI_NETWORK_CONFIG and CNI_NETWORK_CONFIG_FILE have no effect; set EXCLUDE_NAMESPACES and the other variables instead")
 	}
-
-	// These outlive the signal: the DaemonSet's watch may yet say why it came.
-	background, stop := context.WithCancel(context.WithoutCancel(ctx))
-	var tasks sync.WaitGroup
-	defer tasks.Wait()
-	defer stop()
-	if err := a.serveHTTP(background, &tasks); err != nil {
+	kube.RouteLogs(loggers.ScopeAt("klog", "cni-agent"))
+	a, err := newAgent(s, loggers)
+	if err != nil {
 		return err
 	}
-	tasks.Go(func() { a.pods.Run(background) })
-	tasks.Go(func() { a.daemonSet.run(background) })
-	a.handler.repair = a.newRepair(background, &tasks, loggers.ScopeAt("repair", "cni-agent"))
+	return runSupported(ctx, a.ownNode, a.observers...)
+}
 
-	err := a.keepNode(ctx)
+// newAgent makes the parts and connects them. It opens the HTTP ports, and starts nothing.
+func newAgent(s settings, loggers *logging.Loggers) (*agent, error) {
+	s.install.Entry.LogLevel = loggers.LevelName("cni-plugin")
+	log, metrics := loggers.Scope("cni-agent"), newMetrics()
+	client := kube.New(s.install.Server, s.install.Credential)
+	pods := podcache.New(client, s.allPods(), log)
+	handler := &handler{pods: pods, procDir: s.procDir, metrics: metrics, log: loggers.ScopeAt("cni-plugin", "cni-agent")}
+	a := &agent{
+		settings:  s,
+		log:       log,
+		health:    newHealth(log, metrics),
+		socket:    &socket{runDir: s.runDir(), handler: handler},
+		daemonSet: daemonset.New(client, daemonset.Agent{Namespace: s.install.Entry.PodNamespace, Pod: s.podName, Node: s.nodeName}, log),
+	}
+	servers, err := listenHTTP(s, a.health, metrics, log)
+	if err != nil {
+		return nil, err
+	}
+	a.observers = append(servers, pods, a.daemonSet)
+	a.controllers = []part{partFunc(a.keepInstalled)}
+
+	if s.repairEnabled {
+		repairLog, repairPods := loggers.ScopeAt("repair", "cni-agent"), pods
+		// The plugin's lookups need every pod, so repair's selectors take a watch of their own.
+		if options := s.repairPods(); options.Labels != "" || options.Fields != "" {
+			repairPods = podcache.New(client, options, repairLog)
+			a.observers = append(a.observers, repairPods)
+		}
+		controller := repair.New(s.repair, repair.Agent{
+			NodeName: s.nodeName, ProcDir: s.procDir, RunDir: s.runDir(), Backend: s.backend, ExcludedNamespaces: s.install.Entry.ExcludeNamespaces,
+			Client: client, Pods: repairPods, PluginInstalled: a.health.installed, Metrics: metrics.registry, Log: repairLog,
+		})
+		handler.reportReceivers = append(handler.reportReceivers, controller.RecordReport)
+		a.controllers = append(a.controllers, controller)
+	}
+	return a, nil
+}
+
+// ownNode keeps the node until ctx ends, or until the uninstall command takes it away.
+func (a *agent) ownNode(ctx context.Context) error {
+	err := a.runLocked(ctx)
 	if errors.Is(err, install.ErrDismissed) {
 		// To exit would have the kubelet restart us, and so install again.
 		a.health.set(install.Status{Err: err})
@@ -69,10 +105,10 @@ func run(ctx context.Context, s settings, loggers *logging.Loggers) error {
 	return err
 }
 
-// keepNode does everything that only one agent on a node may do at a time.
-func (a *agent) keepNode(ctx context.Context) error {
+// runLocked does everything that only one agent on a node may do at a time.
+func (a *agent) runLocked(ctx context.Context) error {
 	start := time.Now()
-	lock, err := install.Lock(ctx, a.install.Entry.RunDir, func() {
+	lock, err := install.Lock(ctx, a.settings.runDir(), func() {
 		if time.Since(start) < standbyAfter {
 			a.health.set(install.Status{Err: errPredecessor})
 		} else {
@@ -84,58 +120,36 @@ func (a *agent) keepNode(ctx context.Context) error {
 	}
 	defer lock.Close()
 
-	// Lookups are answered until the lock goes.
-	socket := &socket{runDir: a.install.Entry.RunDir, handler: a.handler}
-	defer socket.close()
-	if err := socket.ensure(); err != nil {
+	// The socket opens before the plugin is installed, and answers until the lock goes.
+	defer a.socket.close()
+	if err := a.socket.ensureListening(); err != nil {
 		a.log.Error("the plugin cannot reach the agent, and will ask the API server", "error", err)
 	}
-	stopRepair := a.startRepair(ctx)
-	err = install.New(a.install, a.log).Run(ctx, func(status install.Status) {
-		if err := socket.ensure(); err != nil && status.Err == nil {
+	if err := runParts(ctx, a.controllers...); err != nil {
+		return err
+	}
+	a.uninstallUnlessRestarting()
+	return nil
+}
+
+// keepInstalled runs the installer, and checks the socket each time that it has looked at the node's files.
+func (a *agent) keepInstalled(ctx context.Context) error {
+	return install.New(a.settings.install, a.log).Run(ctx, func(status install.Status) {
+		if err := a.socket.ensureListening(); err != nil && status.Err == nil {
 			status = install.Status{Err: err}
 		}
 		a.health.set(status)
 	})
-	stopRepair()
-	if err != nil {
-		return err
-	}
+}
 
-	reason := a.daemonSet.gone()
+func (a *agent) uninstallUnlessRestarting() {
+	reason := a.daemonSet.UninstallReason()
 	if reason == "" {
 		a.log.Info("stopping; the plugin stays installed for the next agent")
-		return nil
+		return
 	}
 	a.log.Info("uninstalling, because " + reason)
-	if err := install.Uninstall(a.install, false, func(what string) { a.log.Info(what) }); err != nil {
+	if err := install.Uninstall(a.settings.install, false, func(what string) { a.log.Info(what) }); err != nil {
 		a.log.Error("uninstalling failed; run install-cni uninstall on this node", "error", err)
-	}
-	return nil
-}
-
-// newRepair returns nil if repair is off.
-func (a *agent) newRepair(ctx context.Context, tasks *sync.WaitGroup, log *slog.Logger) *repair.Controller {
-	if !a.repairEnabled {
-		return nil
-	}
-	pods := a.pods
-	// The plugin's lookups need every pod, so repair's selectors take a watch of their own.
-	if a.repairPods.Labels != "" || a.repairPods.Fields != "" {
-		pods = podcache.New(a.client, a.repairPods, log)
-		tasks.Go(func() { pods.Run(ctx) })
-	}
-	return repair.New(a.repair, a.client, pods, a.health.installed, a.metrics.registry, log)
-}
-
-func (a *agent) startRepair(ctx context.Context) (stop func()) {
-	ctx, cancel := context.WithCancel(ctx)
-	var running sync.WaitGroup
-	if a.handler.repair != nil {
-		running.Go(func() { a.handler.repair.Run(ctx) })
-	}
-	return func() {
-		cancel()
-		running.Wait()
 	}
 }

@@ -35,24 +35,24 @@ func TestSettings(t *testing.T) {
 	}{
 		"an IPv6 server is bracketed": {nil, func(s *settings) bool { return s.install.Server == "https://[2001:db8::1]:443" }},
 		"repair only observes unless a mode is on": {nil, func(s *settings) bool {
-			return s.repairEnabled && s.repair.Mode == repair.Observe && s.repair.ExitCode == 126
+			return s.repairEnabled && s.repair.Mode == repair.Observe && s.repair.Validation.ExitCode == 126
 		}},
 		"the first mode wins": {[]string{"REPAIR_DELETE_PODS=true", "--repair-label-pods"}, func(s *settings) bool { return s.repair.Mode == repair.Delete }},
 		"a flag beats its variable": {[]string{"CNI_CONF_NAME=a.conf", "--cni-conf-name=b.conf"}, func(s *settings) bool {
 			return s.install.ConfName == "b.conf"
 		}},
-		"an empty variable is set": {[]string{"REPAIR_SIDECAR_ANNOTATION="}, func(s *settings) bool { return s.repair.Annotation == "" }},
+		"an empty variable is set": {[]string{"REPAIR_SIDECAR_ANNOTATION="}, func(s *settings) bool { return s.repair.Validation.Annotation == "" }},
 		"lists are read as typed": {[]string{"EXCLUDE_NAMESPACES= a , b,,\r\nc,\r\n", "REPAIR_LABEL_SELECTORS=app in (a, b), tier=web,"}, func(s *settings) bool {
-			return slices.Equal(s.install.Entry.ExcludeNamespaces, []string{"a", "b", "c"}) && s.repairPods.Labels == "app in (a,b),tier=web"
+			return slices.Equal(s.install.Entry.ExcludeNamespaces, []string{"a", "b", "c"}) && s.repairLabelSelector == "app in (a,b),tier=web"
 		}},
 		"modes": {[]string{"KUBECONFIG_MODE=0640", "CNI_CONF_GROUP_READ=true"}, func(s *settings) bool {
 			return s.install.KubeconfigMode == 0o640 && s.install.ConfMode == 0o640
 		}},
 		"native nftables beats the backend": {[]string{"NATIVE_NFTABLES=true", "CAPTURE_BACKEND=iptables"}, func(s *settings) bool {
-			return s.repair.Backend == "nftables" && s.install.Entry.NativeNftables
+			return s.backend == "nftables" && s.install.Entry.NativeNftables
 		}},
 		"a Service's variable is no setting":   {[]string{"MONITORING_PORT=tcp://203.0.113.9:80"}, func(s *settings) bool { return s.metricsPort == 15014 }},
-		"an empty node name is not every node": {[]string{"REPAIR_NODE_NAME=", "NODE_NAME=a"}, func(s *settings) bool { return s.repair.Node == "a" }},
+		"an empty node name is not every node": {[]string{"REPAIR_NODE_NAME=", "NODE_NAME=a"}, func(s *settings) bool { return s.nodeName == "a" }},
 		"Istio's other settings are accepted": {[]string{
 			"AMBIENT_ENABLED=false", "AMBIENT_DNS_CAPTURE=true", "AMBIENT_ENABLEMENT_SELECTOR=]", "ENABLE_AMBIENT_DETECTION_RETRY=true",
 			"--ztunnel-uds-address=/a", "--istio-owned-cni-config=false", "--istio-owned-cni-config-filename=a", "--log-level=debug",

@@ -9,7 +9,8 @@ import (
 	"github.com/mesh-capture/istio-cni/internal/cni/agentapi"
 )
 
-// socket keeps the agent reachable in the run directory.
+// socket keeps the agent reachable in the run directory, even if something deletes the socket's file.
+// Its methods must not be called concurrently.
 type socket struct {
 	runDir  string
 	handler agentapi.Handler
@@ -17,8 +18,8 @@ type socket struct {
 	served  sync.WaitGroup
 }
 
-// ensure listens, unless it does already and the socket's file is still there.
-func (s *socket) ensure() error {
+// ensureListening listens, unless it does already and the socket's file is still there.
+func (s *socket) ensureListening() error {
 	if _, err := os.Lstat(filepath.Join(s.runDir, agentapi.SocketFile)); err == nil && s.stop != nil {
 		return nil
 	}

@@ -3,17 +3,9 @@
 package bench_test
 
 import (
-	"encoding/pem"
 	"fmt"
-	"io"
-	"log"
-	"net/http"
-	"net/http/httptest"
-	"net/http/httputil"
-	"net/url"
 	"os"
 	"strings"
-	"sync/atomic"
 	"testing"
 	"time"
 
@@ -21,7 +13,6 @@ import (
 	"golang.org/x/sync/errgroup"
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/client-go/rest"
 
 	"github.com/mesh-capture/istio-cni/internal/mesh/sidecar"
 	"github.com/mesh-capture/istio-cni/internal/testutil/testagent"
@@ -41,7 +32,7 @@ const (
 func BenchmarkAgent(b *testing.B) {
 	testenv.Root(b)
 	server := testkube.Start(b)
-	n := testagent.NewNode(b, server, testagent.Rule("apps", "daemonsets", "get", "list", "watch"))
+	n := testagent.NewNode(b, server, testagent.WatchDaemonSet())
 	plugin, err := os.ReadFile(testenv.Build(b, "istio-cni"))
 	n.Must(err)
 	n.Write("image/istio-cni", string(plugin))
@@ -50,20 +41,21 @@ func BenchmarkAgent(b *testing.B) {
 		pod := n.Create(injectedPod(n, fmt.Sprint("local-", i)))
 		proc.Add(testagent.PodCgroup(pod.UID), testagent.NewNetns(b, "198.51.100.7/24"))
 	}
-	requests, settings := countRequests(b, n)
+	proxy := n.UseProxy()
+	requests := func() int { return len(proxy.Requests()) }
 	start := func() *testagent.Agent {
-		a := n.Start(append(settings, "REPAIR_REPAIR_PODS=true")...).WaitReady()
+		a := n.Start("REPAIR_REPAIR_PODS=true").WaitReady()
 		a.WaitMetric(`istio_cni_mesh_pods{state="captured"}`, agentLocalPods)
 		return a
 	}
 	a := start()
-	n.Eventually("its Events are sent", func() bool { return requests.Load() > agentLocalPods })
+	n.Eventually("its Events are sent", func() bool { return requests() > agentLocalPods })
 	time.Sleep(time.Second)
 
 	writes := countWrites(b, n.Path("bin"), n.Path("net.d"), n.Path("run"))
-	asked, cpu := requests.Load(), a.Metric("process_cpu_seconds_total")
+	asked, cpu := requests(), a.Metric("process_cpu_seconds_total")
 	time.Sleep(agentIdle)
-	b.ReportMetric(float64(requests.Load()-asked), "idle-requests")
+	b.ReportMetric(float64(requests()-asked), "idle-requests")
 	b.ReportMetric(float64(writes()), "idle-writes")
 	b.ReportMetric((a.Metric("process_cpu_seconds_total")-cpu)*1000/agentIdle.Seconds(), "idle-millicores")
 	b.ReportMetric(a.Metric("process_open_fds"), "descriptors")
@@ -100,26 +92,6 @@ func injectedPod(n *testagent.Node, name string) *corev1.Pod {
 		pod.Spec.Containers[1].Env = append(pod.Spec.Containers[1].Env, corev1.EnvVar{Name: fmt.Sprint("ISTIO_META_", i), Value: strings.Repeat("v", 80)})
 	}
 	return pod
-}
-
-// countRequests puts a proxy in front of the API server, and returns the settings that send the agent through it.
-func countRequests(b *testing.B, n *testagent.Node) (*atomic.Int64, []string) {
-	target, err := url.Parse(n.Server.URL)
-	n.Must(err)
-	proxy := httputil.NewSingleHostReverseProxy(target)
-	proxy.ErrorLog = log.New(io.Discard, "", 0) // a stopped agent cuts its watches short
-	proxy.Transport, err = rest.TransportFor(rest.AnonymousClientConfig(n.Server.Config))
-	n.Must(err)
-	var count atomic.Int64
-	front := httptest.NewUnstartedServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-		count.Add(1)
-		proxy.ServeHTTP(w, r)
-	}))
-	front.EnableHTTP2 = true
-	front.StartTLS()
-	b.Cleanup(front.Close)
-	n.Write("account/ca.crt", string(pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: front.Certificate().Raw})))
-	return &count, []string{"KUBERNETES_SERVICE_PORT=" + front.URL[strings.LastIndex(front.URL, ":")+1:]}
 }
 
 // countWrites counts changes in directories from now until the result is called.

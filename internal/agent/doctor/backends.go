@@ -117,7 +117,7 @@ func (c Config) hostBackends(h host) Check {
 	switch {
 	case len(flavours) > 0:
 		return pass("the node has %s; nftables needs no program", strings.Join(flavours, " and "))
-	case c.Repair.Backend == netfilter.Iptables:
+	case c.Backend == netfilter.Iptables:
 		return fail("the backend is iptables, which the node does not have", "set backend=auto or backend=nftables, or install iptables on the node")
 	}
 	return pass("the node has no iptables; nftables needs no program")
@@ -128,7 +128,7 @@ func (c Config) capture(ctx context.Context, h host, tried trials) Check {
 	if tried == nil {
 		return skip(noTrials)
 	}
-	wanted := c.Repair.Backend
+	wanted := c.Backend
 	usable := slices.DeleteFunc(wanted.Candidates(), func(b netfilter.Backend) bool { return !h.offers(b) })
 	if len(usable) > 0 {
 		if result, err := tryCapture(ctx, usable...); err == nil {

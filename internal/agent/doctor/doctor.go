@@ -9,40 +9,46 @@ import (
 	"io"
 	"net"
 	"net/http"
-	"strings"
 	"time"
 
 	"github.com/mesh-capture/istio-cni/internal/agent/install"
-	"github.com/mesh-capture/istio-cni/internal/agent/kubeclient"
+	"github.com/mesh-capture/istio-cni/internal/agent/kube"
 	"github.com/mesh-capture/istio-cni/internal/agent/podcache"
 	"github.com/mesh-capture/istio-cni/internal/agent/procscan"
+	"github.com/mesh-capture/istio-cni/internal/agent/readyz"
 	"github.com/mesh-capture/istio-cni/internal/agent/repair"
 	"github.com/mesh-capture/istio-cni/internal/cni/agentapi"
 	"github.com/mesh-capture/istio-cni/internal/cni/podlookup"
 	"github.com/mesh-capture/istio-cni/internal/mesh/sidecar"
+	"github.com/mesh-capture/istio-cni/internal/netfilter"
 	"github.com/mesh-capture/istio-cni/internal/version"
 )
 
 const (
-	// patience bounds each question to the agent, the API server or the plugin.
-	patience = 5 * time.Second
+	// attemptTimeout bounds each question to the agent, the API server or the plugin.
+	attemptTimeout = 5 * time.Second
 
 	readLog      = "read this pod's log"
 	restartAgent = "the agent should have mended this: read this pod's log, or delete the pod to restart it"
 )
 
-// Config is the agent's own.
+// Config holds the agent's settings, which say what the node should look like.
 type Config struct {
-	Install    install.Config
-	Repair     repair.Config
-	Keys       podcache.Keys
+	NodeName string
+	// ProcDir is the node's /proc, as this process sees it.
+	ProcDir string
+	// Backend is the one that the plugin is configured with.
+	Backend    netfilter.Backend
 	HealthPort int
+	Install    install.Config
+	// Repair says how to recognise a pod that failed validation.
+	Repair repair.Config
 }
 
 // Examine runs every check, causes before effects.
 func Examine(ctx context.Context, c Config) Report {
-	r := Report{Node: c.Repair.Node, Version: version.String(), OK: true}
-	client := kubeclient.New(c.Install.Credential)
+	r := Report{Node: c.NodeName, Version: version.String(), OK: true}
+	client := kube.New(c.Install.Server, c.Install.Credential)
 	host := findHost(ctx, c, client)
 	files, err := c.Install.ReadConfDir()
 
@@ -62,7 +68,7 @@ func Examine(ctx context.Context, c Config) Report {
 }
 
 func (c Config) credential(ctx context.Context) Check {
-	ctx, cancel := context.WithTimeout(ctx, patience)
+	ctx, cancel := context.WithTimeout(ctx, attemptTimeout)
 	defer cancel()
 	// Only a caller who may read pods is told that one does not exist.
 	_, err := podlookup.Get(ctx, c.Install.KubeconfigPath(), agentapi.PodRef{Namespace: "default", Name: "istio-cni-doctor"})
@@ -77,64 +83,60 @@ func (c Config) credential(ctx context.Context) Check {
 	case refusal.Code == http.StatusForbidden:
 		return fail("the plugin's token may not read pods", "restore ClusterRole istio-cni and its binding with helm upgrade")
 	}
-	return advised(Fail, err.Error())
+	return fromError(Fail, err)
 }
 
 func (c Config) agent(ctx context.Context) Check {
 	socket := agentapi.NewClient(c.Install.Entry.RunDir)
 	defer socket.Close()
-	// A live agent refuses this at once.
+	// A running agent refuses a request that names no pod at once, and without the API server.
 	_, err := socket.Pod(agentapi.PodRef{})
-	if _, silent := errors.AsType[net.Error](err); silent || errors.Is(err, io.EOF) {
+	_, unreachable := errors.AsType[net.Error](err)
+	if unreachable || errors.Is(err, io.EOF) {
 		return fail(err.Error(), "delete this pod to restart the agent")
 	}
-	ctx, cancel := context.WithTimeout(ctx, patience)
+	ctx, cancel := context.WithTimeout(ctx, attemptTimeout)
 	defer cancel()
-	request, err := http.NewRequestWithContext(ctx, http.MethodGet, fmt.Sprintf("http://127.0.0.1:%d/readyz", c.HealthPort), nil)
-	if err != nil {
-		return fail(err.Error(), readLog)
-	}
-	response, err := http.DefaultClient.Do(request)
+	notReady, err := readyz.Ask(ctx, c.HealthPort)
 	if err != nil {
 		return fail("the agent's /readyz does not answer: "+err.Error(), "delete this pod to restart the agent")
 	}
-	defer response.Body.Close()
-	if response.StatusCode != http.StatusOK {
-		reason, _ := io.ReadAll(response.Body) // part of a reason is better than none
-		return advised(Fail, "the agent is not ready: "+strings.TrimSpace(string(reason)))
+	if notReady != nil {
+		return fromError(Fail, fmt.Errorf("the agent is not ready: %w", notReady))
 	}
 	return pass("the agent is ready and answers on its socket")
 }
 
-func (c Config) pods(ctx context.Context, client *kubeclient.Client) []Check {
-	ctx, cancel := context.WithTimeout(ctx, 2*patience)
+func (c Config) pods(ctx context.Context, client *kube.Client) []Check {
+	ctx, cancel := context.WithTimeout(ctx, 2*attemptTimeout)
 	defer cancel()
-	pods, err := podcache.List(ctx, client, podcache.Options{Node: c.Repair.Node, Keys: c.Keys})
+	pods, err := podcache.List(ctx, client, podcache.Options{Node: c.NodeName, Keys: c.Repair.Keys()})
 	if err != nil {
 		return []Check{fail("the node's pods cannot be listed: "+err.Error(), "restore the agent's service account and RBAC with helm upgrade, or check the API server")}
 	}
-	index, blind := procscan.Scan(c.Repair.ProcDir)
+	index, scanErr := procscan.Scan(c.ProcDir)
+	examiner := repair.Examiner{Validation: c.Repair.Validation, ExcludedNamespaces: c.Install.Entry.ExcludeNamespaces, RunDir: c.Install.Entry.RunDir}
 	var checks []Check
 	for _, pod := range pods {
-		name, found := pod.Ref().String(), c.Repair.Examine(pod, index)
+		name, found := pod.Ref().String(), examiner.Examine(pod, index)
 		switch {
-		case found.State == "":
+		case found.State == repair.NoState:
 			continue
-		case found.Err != nil:
-			checks = append(checks, fail(fmt.Sprintf("the rules of %s cannot be read: %v", name, found.Err), "give the agent NET_ADMIN, NET_RAW and SYS_ADMIN, as repair.repairPods=true does"))
-		case found.Obstacle != "":
-			checks = append(checks, advised(Fail, name+" is not captured: "+found.Obstacle))
+		case found.ReadErr != nil:
+			checks = append(checks, fail(fmt.Sprintf("the rules of %s cannot be read: %v", name, found.ReadErr), "give the agent NET_ADMIN, NET_RAW and SYS_ADMIN, as repair.repairPods=true does"))
+		case found.Obstacle != nil:
+			checks = append(checks, fromError(Fail, fmt.Errorf("%s is not captured: %w", name, found.Obstacle)))
 		case found.State == repair.Uncaptured:
 			checks = append(checks, fail(name+" is not captured: it has no rules", "recreate the pod, or set repair.runningPods=true"))
-		case blind != nil:
-			checks = append(checks, skip(name+": "+blind.Error()))
+		case scanErr != nil:
+			checks = append(checks, skip(name+": "+scanErr.Error()))
 		case found.State == repair.Captured:
 			checks = append(checks, pass("%s is captured", name))
 		default:
 			checks = append(checks, warn(name+" has no sandbox yet", "if it stays so, kubectl describe pod says why"))
 		}
 		for _, w := range sidecar.Warnings(pod.Pod, pod.Addrs) {
-			checks = append(checks, advised(Warn, name+": "+w.Message))
+			checks = append(checks, fromError(Warn, fmt.Errorf("%s: %w", name, w.Err())))
 		}
 	}
 	if len(checks) == 0 {

@@ -17,7 +17,8 @@ import (
 	"github.com/mesh-capture/istio-cni/internal/cni/netconf"
 )
 
-func theirs(f install.ConfFile) bool { return !f.Ours() }
+// isForeign is true of a file that the agent did not create.
+func isForeign(f install.ConfFile) bool { return !f.Ours() }
 
 func (c Config) configDirectory(h host, files []install.ConfFile, err error) Check {
 	dir := c.Install.HostConfDir
@@ -25,15 +26,15 @@ func (c Config) configDirectory(h host, files []install.ConfFile, err error) Che
 	remedy := h.suggest(current, func(p platform) bool { return h.hasConfigIn(p.confDir) },
 		"install a primary CNI, or set cniConfDir to the runtime's conf_dir (containerd) or network_dir (CRI-O)")
 	if err != nil {
-		return advised(Fail, err.Error())
+		return fromError(Fail, err)
 	}
-	if c.Install.Chained && !slices.ContainsFunc(files, theirs) {
+	if c.Install.Chained && !slices.ContainsFunc(files, isForeign) {
 		return fail(dir+" has no primary CNI's configuration, so it is probably not the directory that the runtime reads", remedy)
 	}
 	if err := unix.Access(c.Install.ConfDir, unix.W_OK); err != nil {
 		return fail(fmt.Sprintf("%s cannot be written: %v", dir, err), "mount it writable, and give the agent DAC_OVERRIDE")
 	}
-	if len(h.likely) > 0 && !slices.ContainsFunc(h.likely, current) {
+	if len(h.likelyPlatforms) > 0 && !slices.ContainsFunc(h.likelyPlatforms, current) {
 		return warn(dir+" is not where this kind of node usually keeps its CNI configuration", "unless the runtime is set to read it, "+remedy)
 	}
 	return pass("%s", dir)
@@ -42,15 +43,15 @@ func (c Config) configDirectory(h host, files []install.ConfFile, err error) Che
 func (c Config) binaryDirectory(h host, files []install.ConfFile) Check {
 	dir := c.Install.HostBinDir
 	primary, _ := c.Install.Primary(files) // without one there is nothing to look for
-	holds := func(has func(program string) bool) bool { return slices.ContainsFunc(primary.Plugins, has) }
+	holdsPrimary := func(has func(program string) bool) bool { return slices.ContainsFunc(primary.Plugins, has) }
 	current := func(p platform) bool { return p.binDir == filepath.Clean(dir) }
 	remedy := h.suggest(current, func(p platform) bool {
-		return holds(func(program string) bool { return h.has(filepath.Join(p.binDir, program)) })
+		return holdsPrimary(func(program string) bool { return h.has(filepath.Join(p.binDir, program)) })
 	}, "set cniBinDir to the runtime's bin_dir (containerd) or one of its plugin_dirs (CRI-O)")
 	if err := unix.Access(c.Install.BinDir, unix.W_OK); err != nil {
 		return fail(fmt.Sprintf("%s cannot be written: %v", dir, err), remedy)
 	}
-	if len(primary.Plugins) > 0 && !holds(func(program string) bool { return exists(filepath.Join(c.Install.BinDir, program)) }) {
+	if len(primary.Plugins) > 0 && !holdsPrimary(func(program string) bool { return exists(filepath.Join(c.Install.BinDir, program)) }) {
 		return fail(fmt.Sprintf("%s has none of the primary CNI's programs (%s), so it is probably not where the runtime looks", dir, strings.Join(primary.Plugins, ", ")), remedy)
 	}
 	return pass("%s", dir)
@@ -60,7 +61,7 @@ func (c Config) runtimeFile(files []install.ConfFile) Check {
 	if !c.Install.Chained {
 		return skip("the plugin is not chained: Multus calls it for pods that name its NetworkAttachmentDefinition")
 	}
-	if !slices.ContainsFunc(files, theirs) {
+	if !slices.ContainsFunc(files, isForeign) {
 		return skip("there is no primary CNI's file")
 	}
 	if first := files[0]; first.Kind == conflist.Damaged {
@@ -70,24 +71,24 @@ func (c Config) runtimeFile(files []install.ConfFile) Check {
 }
 
 func (c Config) entry(files []install.ConfFile) Check {
-	carriers := slices.DeleteFunc(slices.Clone(files), func(f install.ConfFile) bool { return len(f.Entries) == 0 })
+	withEntry := slices.DeleteFunc(slices.Clone(files), func(f install.ConfFile) bool { return len(f.Entries) == 0 })
 	if !c.Install.Chained {
-		at := slices.IndexFunc(carriers, func(f install.ConfFile) bool { return f.Name == c.Install.StandaloneName() })
+		at := slices.IndexFunc(withEntry, func(f install.ConfFile) bool { return f.Name == c.Install.StandaloneName() })
 		if at < 0 {
 			return fail(c.Install.StandaloneName()+" is missing, or has no entry", restartAgent)
 		}
-		return c.entryIn(carriers[at])
+		return c.entryIn(withEntry[at])
 	}
 	_, blocked := c.Install.Primary(files)
 	switch {
-	case len(carriers) > 0 && carriers[0].Name == files[0].Name:
+	case len(withEntry) > 0 && withEntry[0].Name == files[0].Name:
 		return c.entryIn(files[0])
 	case blocked != nil:
-		return advised(Fail, "the runtime loads no entry: "+blocked.Error())
-	case len(carriers) == 0:
+		return fromError(Fail, fmt.Errorf("the runtime loads no entry: %w", blocked))
+	case len(withEntry) == 0:
 		return fail(files[0].Name+" has no entry", restartAgent)
 	}
-	unused := fmt.Sprintf("the entry is in %s, but the runtime uses %s", carriers[0].Name, files[0].Name)
+	unused := fmt.Sprintf("the entry is in %s, but the runtime uses %s", withEntry[0].Name, files[0].Name)
 	switch {
 	case c.Install.ConfName == "":
 		return fail(unused, restartAgent)
@@ -120,7 +121,7 @@ func (c Config) binary(ctx context.Context) Check {
 	if !install.SameProgram(filepath.Join(c.Install.SourceDir, netconf.Type), installed) {
 		return fail(name+" is not this agent's version of the plugin", "remove any other istio-cni DaemonSet from the node, then delete this pod")
 	}
-	ctx, cancel := context.WithTimeout(ctx, patience)
+	ctx, cancel := context.WithTimeout(ctx, attemptTimeout)
 	defer cancel()
 	// With no CNI_COMMAND, a plugin prints its name and version.
 	plugin := exec.CommandContext(ctx, installed)

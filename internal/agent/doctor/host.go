@@ -7,7 +7,9 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/mesh-capture/istio-cni/internal/agent/kubeclient"
+	corev1 "k8s.io/api/core/v1"
+
+	"github.com/mesh-capture/istio-cni/internal/agent/kube"
 	"github.com/mesh-capture/istio-cni/internal/cni/conflist"
 )
 
@@ -36,27 +38,24 @@ var platforms = []platform{
 type host struct {
 	// root is the node's file system, for reading only. It is empty if that cannot be seen.
 	root string
-	// likely has the platforms that the Node object points to.
-	likely []platform
+	// likelyPlatforms are those that the Node object's version or labels point to.
+	likelyPlatforms []platform
 }
 
-func findHost(ctx context.Context, c Config, client *kubeclient.Client) host {
-	h := host{root: filepath.Join(c.Repair.ProcDir, "1", "root")}
+func findHost(ctx context.Context, c Config, client *kube.Client) host {
+	h := host{root: filepath.Join(c.ProcDir, "1", "root")}
 	if _, err := os.Stat(h.root); err != nil {
 		h.root = ""
 	}
-	var node struct {
-		Metadata struct{ Labels map[string]string }
-		Status   struct {
-			NodeInfo struct{ KubeletVersion string }
-		}
-	}
-	ctx, cancel := context.WithTimeout(ctx, patience)
+	var node corev1.Node
+	ctx, cancel := context.WithTimeout(ctx, attemptTimeout)
 	defer cancel()
-	_ = client.Get(ctx, kubeclient.Path(kubeclient.Core, "", "nodes", c.Repair.Node), &node) // the credential and pods checks report a failure
+	_ = client.Get(ctx, kube.Target{Resource: kube.Nodes, Name: c.NodeName}, &node) // the credential and pods checks report a failure
 	for _, p := range platforms {
-		if _, labelled := node.Metadata.Labels[p.label]; labelled || p.version != "" && strings.Contains(node.Status.NodeInfo.KubeletVersion, p.version) {
-			h.likely = append(h.likely, p)
+		_, hasLabel := node.Labels[p.label]
+		hasVersion := p.version != "" && strings.Contains(node.Status.NodeInfo.KubeletVersion, p.version)
+		if hasLabel || hasVersion {
+			h.likelyPlatforms = append(h.likelyPlatforms, p)
 		}
 	}
 	return h
@@ -84,15 +83,16 @@ func (h host) hasProgram(name string) bool {
 	})
 }
 
-// suggest names the best setting other than the current one. seen says whether the node's files bear a platform out.
-func (h host) suggest(current, seen func(platform) bool, otherwise string) string {
-	for _, p := range slices.Concat(h.likely, platforms) {
-		if !current(p) && seen(p) {
+// suggest returns a remedy that names the best platform other than the current one. fitsFiles reports
+// whether the node has files where a platform would keep them.
+func (h host) suggest(current, fitsFiles func(platform) bool, otherwise string) string {
+	for _, p := range slices.Concat(h.likelyPlatforms, platforms) {
+		if !current(p) && fitsFiles(p) {
 			return "set " + p.setting
 		}
 	}
-	if len(h.likely) > 0 && !slices.ContainsFunc(h.likely, current) {
-		return "set " + h.likely[0].setting
+	if len(h.likelyPlatforms) > 0 && !slices.ContainsFunc(h.likelyPlatforms, current) {
+		return "set " + h.likelyPlatforms[0].setting
 	}
 	return otherwise
 }

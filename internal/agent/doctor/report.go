@@ -1,11 +1,14 @@
 package doctor
 
 import (
+	"cmp"
 	"encoding/json"
 	"fmt"
 	"io"
 	"slices"
 	"strings"
+
+	"github.com/mesh-capture/istio-cni/internal/remedy"
 )
 
 // Status is a check's outcome. Only Fail makes the report fail.
@@ -32,17 +35,14 @@ func pass(format string, args ...any) Check {
 	return Check{Status: Pass, Detail: fmt.Sprintf(format, args...)}
 }
 
-func skip(detail string) Check         { return Check{Status: Skip, Detail: detail} }
-func warn(detail, remedy string) Check { return Check{Status: Warn, Detail: detail, Remedy: remedy} }
-func fail(detail, remedy string) Check { return Check{Status: Fail, Detail: detail, Remedy: remedy} }
+func skip(detail string) Check      { return Check{Status: Skip, Detail: detail} }
+func warn(detail, fix string) Check { return Check{Status: Warn, Detail: detail, Remedy: fix} }
+func fail(detail, fix string) Check { return Check{Status: Fail, Detail: detail, Remedy: fix} }
 
-// advised splits one of the project's messages, which end in "; remedy".
-func advised(status Status, message string) Check {
-	at := strings.LastIndex(message, "; ")
-	if at < 0 {
-		return Check{Status: status, Detail: message, Remedy: readLog}
-	}
-	return Check{Status: status, Detail: message[:at], Remedy: message[at+2:]}
+// fromError makes a check of an error and the remedy that it carries. One with none points to the log.
+func fromError(status Status, err error) Check {
+	cause, fix := remedy.Split(err)
+	return Check{Status: status, Detail: cause, Remedy: cmp.Or(fix, readLog)}
 }
 
 // Report is what the doctor found.
@@ -56,7 +56,8 @@ type Report struct {
 func (r *Report) add(name string, checks ...Check) {
 	for _, c := range checks {
 		c.Name = name
-		r.Checks, r.OK = append(r.Checks, c), r.OK && c.Status != Fail
+		r.Checks = append(r.Checks, c)
+		r.OK = r.OK && c.Status != Fail
 	}
 }
 

@@ -6,7 +6,8 @@ import (
 	"fmt"
 	"os"
 
-	"github.com/mesh-capture/istio-cni/internal/agent/kubeclient"
+	"github.com/mesh-capture/istio-cni/internal/agent/kube"
+	"github.com/mesh-capture/istio-cni/internal/remedy"
 )
 
 // kubeconfig has the names that Istio's has.
@@ -30,20 +31,20 @@ contexts:
 current-context: istio-cni-context
 `
 
-// Credential is the agent's own, which the plugin's is a copy of.
-func (c Config) Credential() (kubeclient.Credential, error) {
+// Credential reads the agent's token and CA from their files. The plugin's kubeconfig holds a copy of them.
+func (c Config) Credential() (kube.Credential, error) {
 	read := func(path string) ([]byte, error) {
 		data, err := os.ReadFile(path)
 		if err == nil && len(bytes.TrimSpace(data)) == 0 {
 			err = fmt.Errorf("%s is empty", path)
 		}
 		if err != nil {
-			return nil, fmt.Errorf("read the service account: %w; give the pod automountServiceAccountToken: true", err)
+			return nil, remedy.Wrap(fmt.Errorf("read the service account: %w", err), "give the pod automountServiceAccountToken: true")
 		}
 		return data, nil
 	}
 	token, err := read(c.TokenFile)
-	credential := kubeclient.Credential{Server: c.Server, Token: string(bytes.TrimSpace(token)), Insecure: c.SkipTLSVerify}
+	credential := kube.Credential{Token: string(bytes.TrimSpace(token)), Insecure: c.SkipTLSVerify}
 	if err == nil && !c.SkipTLSVerify {
 		credential.CA, err = read(c.CAFile)
 	}
@@ -60,7 +61,7 @@ func (in *Installer) syncKubeconfig() error {
 	if credential.Insecure {
 		trust = "insecure-skip-tls-verify: true"
 	}
-	content := fmt.Appendf(nil, kubeconfig, credential.Server, trust, credential.Token)
+	content := fmt.Appendf(nil, kubeconfig, c.Server, trust, credential.Token)
 	if holds(c.KubeconfigPath(), content, c.KubeconfigMode) {
 		return nil
 	}

@@ -1,17 +1,17 @@
-// Package podcache mirrors the pods of one node, keeping only what capture and repair read.
+// Package podcache keeps the pods of one node for all of the agent's parts, trimmed to what they read.
 package podcache
 
 import (
 	"context"
 	"fmt"
 	"log/slog"
-	"maps"
-	"slices"
 	"strings"
-	"sync"
 
-	"github.com/mesh-capture/istio-cni/internal/agent/kubeclient"
+	corev1 "k8s.io/api/core/v1"
+
+	"github.com/mesh-capture/istio-cni/internal/agent/kube"
 	"github.com/mesh-capture/istio-cni/internal/cni/agentapi"
+	"github.com/mesh-capture/istio-cni/internal/remedy"
 )
 
 // Options says which pods to keep.
@@ -22,115 +22,81 @@ type Options struct {
 	Keys           Keys
 }
 
-func (o Options) query() kubeclient.Query {
-	fields := strings.TrimSuffix("spec.nodeName="+o.Node+","+o.Fields, ",")
-	return kubeclient.Query{Path: kubeclient.Path(kubeclient.Core, "", "pods"), Fields: fields, Labels: o.Labels}
+func (o Options) query() kube.Query {
+	return kube.Query{Resource: kube.Pods, Fields: strings.TrimSuffix("spec.nodeName="+o.Node+","+o.Fields, ","), Labels: o.Labels}
 }
 
-// Cache is safe for concurrent use. The pods that it returns are shared, and must not be changed.
+// Cache follows a node's pods with one watch, however many parts use it. A controller subscribes to
+// it, and the socket looks pods up in it. During an outage it serves what it last saw.
+//
+// It is safe for concurrent use. The pods that it hands out are shared, and must not be changed.
 type Cache struct {
-	client  *kubeclient.Client
-	options Options
-	log     *slog.Logger
-	changed chan struct{}
-
-	mu sync.Mutex
-	// pods is keyed by namespace/name, and is nil until the first list.
-	pods  map[string]*Pod
-	stale bool
+	client   *kube.Client
+	keys     Keys
+	informer *kube.Informer[*Pod]
 }
+
+// Subscriber is told of each pod that is added, changed or deleted.
+type Subscriber = kube.Subscriber[*Pod]
 
 // New returns an empty cache, which Run fills.
-func New(client *kubeclient.Client, options Options, log *slog.Logger) *Cache {
-	return &Cache{client: client, options: options, log: log, changed: make(chan struct{}, 1)}
+func New(client *kube.Client, options Options, log *slog.Logger) *Cache {
+	stale := false
+	informer := kube.NewInformer(client, kube.InformerOptions{
+		Query:    options.query(),
+		OnListed: func(count int) { log.Info("listed the node's pods", "node", options.Node, "pods", count) },
+		OnError: func(err error) {
+			if !stale {
+				log.Warn("the node's pods cannot be watched; lookups and repair use what is cached until they can", "error", err)
+			}
+			stale = true
+		},
+		OnWatching: func() {
+			if stale {
+				log.Info("the node's pods are watched again")
+			}
+			stale = false
+		},
+	}, options.Keys.trim)
+	return &Cache{client: client, keys: options.Keys, informer: informer}
 }
 
 // Run follows the API server until ctx ends.
-func (c *Cache) Run(ctx context.Context) {
-	kubeclient.Follow(ctx, c.client, c.options.query(), mirror{c})
-}
+func (c *Cache) Run(ctx context.Context) error { return c.informer.Run(ctx) }
 
-// List reads the node's pods once, in order of namespace and name.
-func List(ctx context.Context, client *kubeclient.Client, options Options) ([]*Pod, error) {
-	all, err := kubeclient.List[decoded](ctx, client, options.query())
-	var pods []*Pod
-	for _, d := range all {
-		pods = append(pods, new(d.keep(options.Keys)))
-	}
-	return pods, err
-}
-
-// Changed holds a signal whenever the pods differ from when it was last received.
-func (c *Cache) Changed() <-chan struct{} { return c.changed }
-
-// All returns the pods, and whether they have been listed yet. A pod that changes gets a new pointer.
-func (c *Cache) All() ([]*Pod, bool) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	return slices.Collect(maps.Values(c.pods)), c.pods != nil
+// Subscribe tells a subscriber of changes until ctx ends. The channel is closed once it has been told
+// of every pod that the node had at first.
+func (c *Cache) Subscribe(ctx context.Context, subscriber Subscriber) (synced <-chan struct{}, err error) {
+	return c.informer.Subscribe(ctx, subscriber)
 }
 
 // Get returns a pod from the cache, or else from the API server.
 func (c *Cache) Get(ctx context.Context, ref agentapi.PodRef) (*Pod, error) {
 	if ref.Namespace == "" || ref.Name == "" {
-		return nil, fmt.Errorf("%q does not name a pod; write it as NAMESPACE/POD", ref)
+		return nil, remedy.Wrap(fmt.Errorf("%q does not name a pod", ref), "write it as NAMESPACE/POD")
 	}
-	c.mu.Lock()
-	cached := c.pods[ref.String()]
-	c.mu.Unlock()
-	// Without a UID the cached pod could be a predecessor, so it is only a last resort.
-	if cached != nil && ref.UID != "" && cached.Is(ref.UID) {
+	cached, isCached := c.informer.Get(ref.Namespace, ref.Name)
+	if isCached && ref.UID != "" && cached.Is(ref.UID) {
 		return cached, nil
 	}
-	var live decoded
-	err := c.client.Get(ctx, kubeclient.Path(kubeclient.Core, ref.Namespace, "pods", ref.Name), &live)
-	switch {
-	case err != nil && kubeclient.Code(err) == 0 && cached != nil && ref.UID == "" && !cached.Over:
-		return cached, nil
-	case err != nil:
+	var live corev1.Pod
+	err := c.client.Get(ctx, kube.Target{Resource: kube.Pods, Namespace: ref.Namespace, Name: ref.Name}, &live)
+	if err != nil {
+		// Without a UID the cached pod could be an earlier one of the same name, so it is only a last resort.
+		unanswered := kube.StatusCode(err) == 0
+		if unanswered && isCached && ref.UID == "" && !cached.Finished {
+			return cached, nil
+		}
 		return nil, fmt.Errorf("get pod %s: %w", ref, err)
-	case !live.Is(ref.UID):
-		return nil, fmt.Errorf("pod %s has UID %s, not %s: it was replaced", ref, live.Metadata.UID, ref.UID)
 	}
-	return new(live.keep(c.options.Keys)), nil
-}
-
-// mirror keeps the writing half out of Cache's methods.
-type mirror struct{ *Cache }
-
-func (m mirror) Replace(all []decoded) {
-	pods := make(map[string]*Pod, len(all))
-	for _, d := range all {
-		pods[d.Ref().String()] = new(d.keep(m.options.Keys))
+	pod := c.keys.trim(&live)
+	if !pod.Is(ref.UID) {
+		return nil, fmt.Errorf("pod %s has UID %s, not %s: it was replaced", ref, live.UID, ref.UID)
 	}
-	m.change(func() { m.pods = pods })
-	m.log.Info("listed the node's pods", "node", m.options.Node, "pods", len(pods))
+	return pod, nil
 }
 
-func (m mirror) Update(d decoded) {
-	m.change(func() { m.pods[d.Ref().String()] = new(d.keep(m.options.Keys)) })
-}
-
-func (m mirror) Delete(d decoded) {
-	m.change(func() { delete(m.pods, d.Ref().String()) })
-}
-
-func (m mirror) Failed(err error) {
-	switch {
-	case err != nil && !m.stale:
-		m.log.Warn("the node's pods cannot be watched; lookups and repair use what is cached until they can", "error", err)
-	case err == nil && m.stale:
-		m.log.Info("the node's pods are watched again")
-	}
-	m.stale = err != nil
-}
-
-func (m mirror) change(apply func()) {
-	m.mu.Lock()
-	apply()
-	m.mu.Unlock()
-	select {
-	case m.changed <- struct{}{}:
-	default:
-	}
+// List reads the node's pods once, with no cache, in order of namespace and name.
+func List(ctx context.Context, client *kube.Client, options Options) ([]*Pod, error) {
+	return kube.List(ctx, client, options.query(), options.Keys.trim)
 }

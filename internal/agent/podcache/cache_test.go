@@ -7,15 +7,20 @@ import (
 	"log/slog"
 	"os"
 	"strings"
+	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
+	"github.com/google/go-cmp/cmp"
+	"github.com/google/go-cmp/cmp/cmpopts"
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
+	"sigs.k8s.io/randfill"
 
-	"github.com/mesh-capture/istio-cni/internal/agent/kubeclient"
 	"github.com/mesh-capture/istio-cni/internal/cni/agentapi"
+	"github.com/mesh-capture/istio-cni/internal/mesh"
 	"github.com/mesh-capture/istio-cni/internal/mesh/sidecar"
 	"github.com/mesh-capture/istio-cni/internal/testutil/testagent"
 	"github.com/mesh-capture/istio-cni/internal/testutil/testkube"
@@ -25,12 +30,26 @@ func TestMain(m *testing.M) { os.Exit(testkube.Main(m)) }
 
 func newCache(t *testing.T) (*testagent.Node, *Cache) {
 	n := testagent.NewNode(t, testkube.Shared(t))
-	client := kubeclient.New(func() (kubeclient.Credential, error) {
-		return kubeclient.Credential{Server: n.Server.URL, Token: n.Read("account/token"), CA: n.Server.CA}, nil
+	options := Options{Node: n.Name, Keys: Keys{Annotations: []string{"note", "absent"}, Labels: []string{"flag"}}}
+	return n, New(n.Client(), options, slog.New(slog.DiscardHandler))
+}
+
+// run waits until the cache is filled, and keeps it running until stop is called or the test ends.
+func run(t *testing.T, cache *Cache) (stop func()) {
+	ctx, cancel := context.WithCancel(t.Context())
+	var running sync.WaitGroup
+	running.Go(func() {
+		if err := cache.Run(ctx); err != nil {
+			t.Error(err)
+		}
 	})
-	options := Options{Node: n.Name, Keys: Keys{Annotation: "note", Label: "flag"}}
-	n.Eventually("the role is honoured", func() bool { _, err := List(t.Context(), client, options); return err == nil })
-	return n, New(client, options, slog.New(slog.DiscardHandler))
+	stop = func() {
+		cancel()
+		running.Wait()
+	}
+	t.Cleanup(stop)
+	<-cache.informer.Synced()
+	return stop
 }
 
 func refOf(pod *corev1.Pod) agentapi.PodRef {
@@ -42,7 +61,15 @@ func TestItKeepsOnlyItsNodesPodsAndOnlyWhatItNeeds(t *testing.T) {
 	elsewhere := n.MeshPod("elsewhere")
 	elsewhere.Spec.NodeName = "another"
 	n.Create(elsewhere)
-	go cache.Run(t.Context())
+	var changed, deleted atomic.Pointer[Pod]
+	_, err := cache.Subscribe(t.Context(), Subscriber{Deleted: deleted.Store, Changed: func(pod *Pod) {
+		if pod.Metadata.Name != "here" {
+			t.Errorf("got %s of another node", pod.Ref())
+		}
+		changed.Store(pod)
+	}})
+	n.Must(err)
+	run(t, cache)
 
 	pod := n.MeshPod("here")
 	pod.Annotations["note"], pod.Labels["flag"] = "bulk", "bulk"
@@ -51,25 +78,21 @@ func TestItKeepsOnlyItsNodesPodsAndOnlyWhatItNeeds(t *testing.T) {
 	pod.Status = testagent.Running()
 	pod.Status.PodIPs = []corev1.PodIP{{IP: "198.51.100.7"}}
 	n.Create(pod)
-	var all []*Pod
-	n.Eventually("the running pod is cached", func() bool { all, _ = cache.All(); return len(all) == 1 && len(all[0].Addrs) == 1 })
-	if got := all[0]; !got.Marked || !got.Labelled || got.Workload != "ReplicaSet/web" || got.Starting || got.StatusAddedLater || strings.Contains(fmt.Sprint(*got), "bulk") {
+	n.Eventually("the running pod is cached", func() bool { return changed.Load() != nil && len(changed.Load().Addrs) == 1 })
+	got := changed.Load()
+	if !got.HasAnnotation("note") || got.HasAnnotation("absent") || !got.HasLabel("flag") || got.Workload != "ReplicaSet/web" ||
+		got.Starting || got.Finished || got.StatusAddedLater || strings.Contains(fmt.Sprint(*got), "bulk") {
 		t.Errorf("got %+v", *got)
 	}
-	n.Must(n.Server.Client.CoreV1().Pods(n.Name).Delete(t.Context(), "here", metav1.DeleteOptions{}))
-	n.Eventually("it is forgotten", func() bool { all, _ = cache.All(); return len(all) == 0 })
+	n.Delete(pod)
+	n.Eventually("its deletion is told", func() bool { return deleted.Load() != nil && deleted.Load().Ref() == got.Ref() })
 }
 
 func TestGet(t *testing.T) {
 	n, cache := newCache(t)
-	pods := n.Server.Client.CoreV1().Pods(n.Name)
 	first := n.Create(n.MeshPod("web-0"))
-	watching, stop := context.WithCancel(t.Context())
-	stopped := make(chan struct{})
-	go func() { cache.Run(watching); close(stopped) }()
-	<-cache.Changed()
+	stop := run(t, cache)
 	stop()
-	<-stopped
 
 	resume := n.Server.Pause(t)
 	for _, ref := range []agentapi.PodRef{refOf(first), {Namespace: n.Name, Name: "web-0"}} {
@@ -81,7 +104,7 @@ func TestGet(t *testing.T) {
 	}
 	resume()
 
-	n.Must(pods.Delete(t.Context(), "web-0", metav1.DeleteOptions{}))
+	n.Delete(first)
 	second := n.Create(n.MeshPod("web-0"))
 	for _, ref := range []agentapi.PodRef{refOf(second), {Namespace: n.Name, Name: "web-0"}} {
 		if got, err := cache.Get(t.Context(), ref); err != nil || got.Metadata.UID != string(second.UID) {
@@ -128,11 +151,30 @@ func TestStarting(t *testing.T) {
 		"crashing beside a native sidecar":    {"Running", done + "," + proxy, `{"state":{"waiting":{}}}`, false},
 		"running, its init status was pruned": {"Running", "", `{"state":{"running":{}}}`, false},
 	} {
-		var got decoded
+		var pod corev1.Pod
 		err := json.Unmarshal(fmt.Appendf(nil, `{"spec":{"initContainers":[{"name":"validate"},{"name":"proxy","restartPolicy":"Always"}]},
-			"status":{"phase":%q,"initContainerStatuses":[%s],"containerStatuses":[%s]}}`, tc.phase, tc.init, tc.app), &got)
+			"status":{"phase":%q,"initContainerStatuses":[%s],"containerStatuses":[%s]}}`, tc.phase, tc.init, tc.app), &pod)
+		got := Keys{}.trim(&pod)
 		if err != nil || got.Starting != tc.want {
 			t.Errorf("%s: got %v, %v", name, got.Starting, err)
 		}
+	}
+}
+
+// The plugin decodes a pod's JSON when it asks the API server, and must learn the same from the agent.
+// Every field of mesh.Pod is filled, so one that is added there and not to meshPod fails this test.
+func TestTheAgentAndThePluginSeeTheSamePod(t *testing.T) {
+	var want mesh.Pod
+	randfill.NewWithSeed(1).NilChance(0).NumElements(2, 2).Funcs(func(b *bool, _ randfill.Continue) { *b = true }).Fill(&want)
+	text, err := json.Marshal(want)
+	if err != nil {
+		t.Fatal(err)
+	}
+	var whole corev1.Pod
+	if err := json.Unmarshal(text, &whole); err != nil {
+		t.Fatal(err)
+	}
+	if diff := cmp.Diff(want, meshPod(&whole), cmpopts.EquateEmpty()); diff != "" {
+		t.Error(diff)
 	}
 }

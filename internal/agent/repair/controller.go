@@ -3,198 +3,195 @@ package repair
 import (
 	"context"
 	"log/slog"
-	"slices"
 	"sync"
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
+	"k8s.io/client-go/util/workqueue"
 
-	"github.com/mesh-capture/istio-cni/internal/agent/kubeclient"
+	"github.com/mesh-capture/istio-cni/internal/agent/kube"
 	"github.com/mesh-capture/istio-cni/internal/agent/podcache"
 	"github.com/mesh-capture/istio-cni/internal/agent/procscan"
 	"github.com/mesh-capture/istio-cni/internal/cni/agentapi"
 	"github.com/mesh-capture/istio-cni/internal/netfilter"
 )
 
-const (
-	// Nothing announces a sandbox, and validation gives up after 5 s, so a pod that has just changed
-	// and has none is looked for often. One that stays so is waiting for a volume or the like.
-	eagerPoll = 250 * time.Millisecond
-	eagerFor  = 30 * time.Second
-	slowPoll  = 2 * time.Second
-	// rest separates two passes, so that a burst of changes shares one scan of the node's processes.
-	rest = 100 * time.Millisecond
-)
+// workers is how many pods are checked at once. More would tolerate more hung pods, but each worker
+// that is inside a namespace holds a thread, and perhaps an iptables process, against the agent's memory.
+const workers = 8
 
-// tracked is what is remembered of a pod, by UID: a successor with the same name starts afresh.
-type tracked struct {
-	pod     *podcache.Pod
-	changed time.Time
-	// due is when to look again before the next round; zero is never.
-	due time.Time
-	// warned is whether the pod's warnings have been sent since it last changed.
-	warned bool
-	said   []string
+// Agent is what the agent gives repair: settings of its own, and what its parts share.
+type Agent struct {
+	NodeName string
+	// ProcDir is the node's /proc. Without it a pod's rules cannot be seen, only its validation.
+	ProcDir, RunDir string
+	// Backend and ExcludedNamespaces are as the plugin is configured.
+	Backend            netfilter.Backend
+	ExcludedNamespaces []string
 
-	// The rest start again when the state or the sandbox changes, at since.
-	state     State
-	sandbox   string
-	since     time.Time
-	saidSince []string
-	failures  int
-	retry     time.Time
-	// settled is whether there is no more to try.
-	settled bool
+	Client *kube.Client
+	// Pods must keep the Keys of repair's Config.
+	Pods *podcache.Cache
+	// PluginInstalled reports whether a new pod would be captured.
+	PluginInstalled func() bool
+	Metrics         prometheus.Registerer
+	Log             *slog.Logger
 }
 
-// Controller checks the pods of a cache.
+// Controller checks each of the node's pods when it appears or changes, when its last check asked for
+// another, and at every interval. Pods wait in a work queue, starting pods first, and several workers
+// take from it, so a pod that hangs holds up one worker and no other pod. Events go out from a queue of
+// their own, so a slow API server delays no repair.
 type Controller struct {
-	config    Config
-	client    *kubeclient.Client
-	cache     *podcache.Cache
-	installed func() bool
-	metrics   metrics
-	events    *recorder
-	log       *slog.Logger
+	config   Config
+	agent    Agent
+	log      *slog.Logger
+	examiner Examiner
+	metrics  metrics
 
-	pods map[string]*tracked
-	// deletions has the recent ones of each workload.
-	deletions map[string][]time.Time
-	blind     bool
-
-	mu sync.Mutex
-	// hostBackend is the plugin's latest choice for an ordinary pod.
-	hostBackend netfilter.Backend
-	// reported has the UIDs that the plugin has just captured.
-	reported map[string]time.Time
+	pods     tracker
+	scanner  sharedScanner
+	reports  pluginReports
+	budget   deletionBudget
+	optedOut optedOutPods
+	events   *eventSender
 }
 
-// New returns a controller. installed reports whether a new pod would be captured.
-func New(config Config, client *kubeclient.Client, cache *podcache.Cache, installed func() bool, registry prometheus.Registerer, log *slog.Logger) *Controller {
+// New returns a controller, which Run starts.
+func New(config Config, agent Agent) *Controller {
+	metrics := newMetrics(agent.Metrics, config.Mode)
 	return &Controller{
-		config: config, client: client, cache: cache, installed: installed, log: log,
-		metrics: newMetrics(registry, config.Mode),
-		events:  &recorder{client, config.Node, log, make(chan event, eventQueue)},
-		pods:    map[string]*tracked{}, deletions: map[string][]time.Time{}, reported: map[string]time.Time{},
+		config:   config,
+		agent:    agent,
+		log:      agent.Log,
+		examiner: Examiner{Validation: config.Validation, ExcludedNamespaces: agent.ExcludedNamespaces, RunDir: agent.RunDir},
+		metrics:  metrics,
+		pods:     tracker{pods: map[string]*trackedPod{}, publish: metrics.publish},
+		scanner: sharedScanner{
+			scan: func() (*procscan.Index, error) { return procscan.Scan(agent.ProcDir) },
+			onFailure: func(err error) {
+				if config.Mode == InPlace { // the other modes do not rely on /proc
+					agent.Log.Error("pods cannot be repaired", "error", err)
+				}
+			},
+		},
+		optedOut: optedOutPodsIn(agent.RunDir),
+		events:   newEventSender(agent.Client, agent.NodeName, agent.Log),
 	}
 }
 
-// Heard takes the plugin's report of an ADD. It may be called at any time.
-func (c *Controller) Heard(r agentapi.Report) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if r.HostBackend != "" {
-		c.hostBackend = netfilter.Backend(r.HostBackend)
-	}
-	for uid, at := range c.reported {
-		if time.Since(at) > eagerFor {
-			delete(c.reported, uid)
-		}
-	}
-	if r.Result == agentapi.Captured {
-		c.reported[r.Pod.UID] = time.Now()
-	}
-}
+// RecordReport takes the plugin's report of an ADD. It may be called at any time.
+func (c *Controller) RecordReport(report agentapi.Report) { c.reports.record(report) }
 
-func (c *Controller) justCaptured(uid string) bool {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	return time.Since(c.reported[uid]) < eagerFor
-}
+// Run checks pods until ctx ends, and then waits for the checks that are under way.
+func (c *Controller) Run(ctx context.Context) error {
+	queue := newQueue(c.pods.isStarting)
+	var running sync.WaitGroup
+	defer running.Wait()
+	defer queue.ShutDown()
 
-// Run checks each pod when it appears or changes, and all of them at every interval, until ctx ends.
-func (c *Controller) Run(ctx context.Context) {
-	var sending sync.WaitGroup
-	defer sending.Wait()
-	sending.Go(func() { c.events.run(ctx) })
-	var round time.Time
+	listed, err := c.agent.Pods.Subscribe(ctx, podcache.Subscriber{
+		Changed: func(pod *podcache.Pod) {
+			c.pods.update(pod)
+			queue.Add(pod.Metadata.UID)
+		},
+		Deleted: c.pods.remove,
+	})
+	if err != nil {
+		return err
+	}
+	select {
+	case <-ctx.Done():
+		return nil
+	case <-listed:
+	}
+	c.pods.markListed()
+
+	running.Go(func() { c.events.run(ctx) })
+	for range workers {
+		running.Go(func() { c.work(ctx, queue) })
+	}
+	interval := time.NewTicker(c.config.Interval)
+	defer interval.Stop()
 	for {
-		all := !time.Now().Before(round)
-		if all {
-			round = time.Now().Add(c.config.Interval)
-		}
-		next := c.pass(ctx, all, round)
-		time.Sleep(rest)
 		select {
 		case <-ctx.Done():
+			return nil
+		case <-interval.C:
+		}
+		for _, uid := range c.pods.askAll() {
+			queue.Add(uid)
+		}
+		c.optedOut.prune(c.pods.exists)
+	}
+}
+
+func (c *Controller) work(ctx context.Context, queue workqueue.TypedDelayingInterface[string]) {
+	for {
+		uid, shutDown := queue.Get()
+		if shutDown || ctx.Err() != nil {
 			return
-		case <-c.cache.Changed():
-		case <-time.After(time.Until(next)):
+		}
+		if recheckAfter := c.check(ctx, uid); recheckAfter > 0 {
+			queue.AddAfter(uid, recheckAfter)
+		}
+		queue.Done(uid)
+	}
+}
+
+// check observes one pod, decides, and acts. It returns how soon to check the pod again, or 0 if the
+// next change or interval will do.
+func (c *Controller) check(ctx context.Context, uid string) time.Duration {
+	tracked, exists := c.pods.get(uid)
+	if !exists {
+		return 0
+	}
+	seen, index := c.observe(tracked)
+	next := decide(c.config, tracked.history, seen)
+	c.record(&tracked, next)
+	if next.action != noAction {
+		ended := c.perform(ctx, next.action, seen, index)
+		next = conclude(c.config, tracked.history, tracked.pod, ended)
+		c.record(&tracked, next)
+	}
+	c.pods.finishCheck(tracked)
+	c.log.Debug("checked a pod", "pod", tracked.pod.Ref().String(), "resourceVersion", tracked.pod.ResourceVersion, "state", tracked.history.state)
+	return next.recheckAfter
+}
+
+// observe also returns the index in which it looked for the pod's sandbox, if it did.
+func (c *Controller) observe(tracked trackedPod) (observation, *procscan.Index) {
+	pod := tracked.pod
+	seen := observation{pod: pod, changedAt: tracked.changedAt, firstSinceChange: tracked.checked != pod, pluginInstalled: c.agent.PluginInstalled()}
+	var index *procscan.Index
+	if kindOf(pod) == meshPod {
+		index = c.scanner.indexAfter(tracked.dueSince(time.Now()))
+		seen.finding, seen.sawProcesses = c.examiner.Examine(pod, index), index != nil
+		seen.reportedCaptured = c.reports.recentlyCaptured(pod.Metadata.UID)
+	}
+	seen.now = time.Now()
+	return seen, index
+}
+
+// record does everything in a plan but its action.
+func (c *Controller) record(tracked *trackedPod, p plan) {
+	pod := tracked.pod
+	if p.recordOptOut {
+		if err := c.optedOut.add(pod); err != nil {
+			c.log.Debug("a pod outside the mesh could not be noted", "pod", pod.Ref().String(), "error", err)
 		}
 	}
-}
-
-// pass checks the pods that are due, and returns when the next one is, or latest.
-func (c *Controller) pass(ctx context.Context, all bool, latest time.Time) time.Time {
-	if !c.track() {
-		return latest
+	if p.result != noResult {
+		c.metrics.count(c.config.Mode, p.result)
 	}
-	c.forgetOldDeletions()
-	index := sync.OnceValue(c.scan)
-	// Starting pods go first: their validation is counting down.
-	for _, starting := range []bool{true, false} {
-		for _, t := range c.pods {
-			if ctx.Err() == nil && t.pod.Starting == starting && (all || !t.due.IsZero() && !time.Now().Before(t.due)) {
-				t.due = time.Time{}
-				c.check(ctx, t, index)
-			}
+	for _, e := range p.events {
+		if tracked.sentEvents.add(pod.Ref(), e) {
+			c.events.send(pod.Ref(), e)
 		}
 	}
-	counts := map[State]int{}
-	for _, t := range c.pods {
-		counts[t.state]++
-		if !t.due.IsZero() && t.due.Before(latest) {
-			latest = t.due
-		}
-	}
-	c.metrics.publish(counts)
-	if all {
-		c.config.outsiders().keepOnly(c.pods)
-	}
-	return latest
-}
-
-// track follows the cache, and reports whether it has been filled yet.
-func (c *Controller) track() bool {
-	pods, listed := c.cache.All()
-	current := make(map[string]*tracked, len(pods))
-	for _, pod := range pods {
-		t := c.pods[pod.Metadata.UID]
-		if t == nil {
-			t = &tracked{}
-		}
-		if t.pod != pod {
-			t.pod, t.changed, t.due, t.warned = pod, time.Now(), time.Now(), false
-		}
-		current[pod.Metadata.UID] = t
-	}
-	c.pods = current
-	return listed
-}
-
-// scan returns nil where the node's processes cannot be seen, which only InPlace relies on.
-func (c *Controller) scan() *procscan.Index {
-	index, err := procscan.Scan(c.config.ProcDir)
-	if err != nil && !c.blind && c.config.Mode == InPlace {
-		c.log.Error("pods cannot be repaired", "error", err)
-	}
-	c.blind = err != nil
-	return index
-}
-
-// say sends an Event once in the pod's life.
-func (c *Controller) say(t *tracked, reason, message string) {
-	c.once(&t.said, event{pod: t.pod.Ref(), reason: reason, message: message})
-}
-
-// sayAfresh sends an Event once each time that the pod loses its capture.
-func (c *Controller) sayAfresh(t *tracked, reason, message string) {
-	c.once(&t.saidSince, event{pod: t.pod.Ref(), reason: reason, message: message, occasion: t.since.String()})
-}
-
-func (c *Controller) once(said *[]string, e event) {
-	if name := e.name(); !slices.Contains(*said, name) {
-		*said, e.at = append(*said, name), time.Now()
-		c.events.record(e)
+	tracked.sentEvents.forgetLossesBefore(p.history.since)
+	tracked.history, tracked.recheckAt = p.history, time.Time{}
+	if p.recheckAfter > 0 {
+		tracked.recheckAt = time.Now().Add(p.recheckAfter)
 	}
 }

@@ -5,11 +5,16 @@ import (
 	"crypto/sha256"
 	"fmt"
 	"log/slog"
+	"maps"
 	"net/http"
 	"strings"
 	"time"
 
-	"github.com/mesh-capture/istio-cni/internal/agent/kubeclient"
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
+
+	"github.com/mesh-capture/istio-cni/internal/agent/kube"
 	"github.com/mesh-capture/istio-cni/internal/cni/agentapi"
 )
 
@@ -18,7 +23,7 @@ const (
 	reasonRepaired     = "CaptureRepaired"
 	reasonRepairFailed = "CaptureRepairFailed"
 	reasonNotCaptured  = "PodNotCaptured"
-	reasonIncurable    = "CaptureImpossible"
+	reasonImpossible   = "CaptureImpossible"
 	reasonDelete       = "DeleteBrokenPod"
 	reasonDeleteLimit  = "DeleteLimitReached"
 	reasonLabel        = "LabelBrokenPod"
@@ -26,83 +31,109 @@ const (
 
 const (
 	eventSource = "cni-repair"
-	// eventQueue holds a few Events for each pod of a full node.
-	eventQueue   = 1024
-	eventRetry   = 15 * time.Second
-	longestName  = 200
-	longestEvent = 1024
+	// eventQueueLength holds a few Events for each pod of a full node.
+	eventQueueLength = 1024
+	maxPodNameLength = 200
+	maxMessageLength = 1024
 )
 
+// event is something to tell a pod's owner.
 type event struct {
-	pod             agentapi.PodRef
 	reason, message string
-	// occasion tells two like events apart. It is empty for a lasting fact, which is then said once
-	// even across the agent's restarts, since the Event's name is taken.
-	occasion string
-	at       time.Time
+	// lossSeenAt is set for an event about one loss of capture, and tells it from the like event about
+	// another. It is zero for one that is sent once in the pod's life.
+	lossSeenAt time.Time
 }
 
-func (e event) name() string {
-	sum := sha256.Sum256([]byte(e.pod.UID + e.reason + e.message + e.occasion))
-	return fmt.Sprintf("%s.%x", strings.TrimRight(e.pod.Name[:min(len(e.pod.Name), longestName)], ".-"), sum[:8])
+// name is that of the Event object. The same event gets the same name from every agent of every release,
+// so after a restart the API server refuses a repeat. client-go's recorder would name it by the time.
+func (e event) name(pod agentapi.PodRef) string {
+	identity := pod.UID + e.reason + e.message
+	if !e.lossSeenAt.IsZero() {
+		identity += e.lossSeenAt.String()
+	}
+	sum := sha256.Sum256([]byte(identity))
+	return fmt.Sprintf("%s.%x", strings.TrimRight(truncate(pod.Name, maxPodNameLength), ".-"), sum[:8])
 }
 
-// recorder sends Events from a queue, so that a slow API server never delays a repair.
-type recorder struct {
-	client *kubeclient.Client
+func truncate(text string, length int) string { return text[:min(len(text), length)] }
+
+// sentEvents has the lossSeenAt of each event that was sent about one pod, by name. It may be nil.
+type sentEvents map[string]time.Time
+
+// add reports whether the event is new.
+func (s *sentEvents) add(pod agentapi.PodRef, e event) bool {
+	name := e.name(pod)
+	if _, sent := (*s)[name]; sent {
+		return false
+	}
+	if *s == nil {
+		*s = sentEvents{}
+	}
+	(*s)[name] = e.lossSeenAt
+	return true
+}
+
+// forgetLossesBefore drops the events that no plan can repeat, so a pod that keeps losing its rules costs no more memory.
+func (s sentEvents) forgetLossesBefore(since time.Time) {
+	maps.DeleteFunc(s, func(_ string, lossSeenAt time.Time) bool { return !lossSeenAt.IsZero() && lossSeenAt.Before(since) })
+}
+
+// eventSender logs each event at once, and creates its Event object from a queue.
+type eventSender struct {
+	client *kube.Client
 	node   string
 	log    *slog.Logger
-	queue  chan event
+	queue  chan *corev1.Event
 }
 
-func (r *recorder) record(e event) {
-	r.log.Warn(e.message, "pod", e.pod.String(), "event", e.reason)
+func newEventSender(client *kube.Client, node string, log *slog.Logger) *eventSender {
+	return &eventSender{client: client, node: node, log: log, queue: make(chan *corev1.Event, eventQueueLength)}
+}
+
+// send never waits.
+func (s *eventSender) send(pod agentapi.PodRef, e event) {
+	s.log.Warn(e.message, "pod", pod.String(), "event", e.reason)
+	now := metav1.Now()
+	object := &corev1.Event{
+		ObjectMeta:     metav1.ObjectMeta{Namespace: pod.Namespace, Name: e.name(pod)},
+		InvolvedObject: corev1.ObjectReference{APIVersion: "v1", Kind: "Pod", Namespace: pod.Namespace, Name: pod.Name, UID: types.UID(pod.UID)},
+		Type:           corev1.EventTypeWarning,
+		Reason:         e.reason,
+		Message:        truncate(e.message, maxMessageLength),
+		Source:         corev1.EventSource{Component: eventSource, Host: s.node},
+		Count:          1,
+		FirstTimestamp: now,
+		LastTimestamp:  now,
+	}
 	select {
-	case r.queue <- e:
-	default: // the log has it
+	case s.queue <- object:
+	default: // the queue is full, and the log has the event
 	}
 }
 
-func (r *recorder) run(ctx context.Context) {
+func (s *eventSender) run(ctx context.Context) {
 	for {
 		select {
 		case <-ctx.Done():
 			return
-		case e := <-r.queue:
-			r.deliver(ctx, e)
+		case object := <-s.queue:
+			s.create(ctx, object)
 		}
 	}
 }
 
-// deliver waits out an outage, but not a refusal.
-func (r *recorder) deliver(ctx context.Context, e event) {
-	for pause := time.Second; ; pause = min(2*pause, eventRetry) {
-		err := r.client.Send(ctx, http.MethodPost, kubeclient.Path(kubeclient.Core, e.pod.Namespace, "events"), r.object(e))
-		switch code := kubeclient.Code(err); {
-		case err == nil, code == http.StatusConflict:
-			return
-		case code/100 == 4 && code != http.StatusTooManyRequests:
-			r.log.Warn("an Event was refused; the agent needs to create events", "pod", e.pod.String(), "error", err)
-			return
-		}
-		select {
-		case <-ctx.Done():
-			return
-		case <-time.After(pause):
-		}
+// create waits out an outage, but not a refusal.
+func (s *eventSender) create(ctx context.Context, object *corev1.Event) {
+	refused := func(err error) bool {
+		code := kube.StatusCode(err)
+		return code/100 == 4 && code != http.StatusTooManyRequests
 	}
-}
-
-// object is a JSON object in a request.
-type object map[string]any
-
-func (r *recorder) object(e event) object {
-	at := e.at.UTC().Format(time.RFC3339)
-	return object{
-		"metadata":       object{"name": e.name()},
-		"involvedObject": object{"apiVersion": "v1", "kind": "Pod", "namespace": e.pod.Namespace, "name": e.pod.Name, "uid": e.pod.UID},
-		"type":           "Warning", "reason": e.reason, "message": e.message[:min(len(e.message), longestEvent)],
-		"source": object{"component": eventSource, "host": r.node},
-		"count":  1, "firstTimestamp": at, "lastTimestamp": at,
+	err := kube.Retry(ctx, func() error {
+		return s.client.Create(ctx, kube.Target{Resource: kube.Events, Namespace: object.Namespace}, object)
+	}, func(err error) bool { return !refused(err) })
+	alreadySent := kube.StatusCode(err) == http.StatusConflict
+	if refused(err) && !alreadySent {
+		s.log.Warn("an Event was refused; the agent needs to create events", "pod", object.Namespace+"/"+object.InvolvedObject.Name, "error", err)
 	}
 }

@@ -1,12 +1,14 @@
 package repair
 
 import (
+	"errors"
 	"fmt"
 	"slices"
 
 	"github.com/mesh-capture/istio-cni/internal/agent/podcache"
 	"github.com/mesh-capture/istio-cni/internal/agent/procscan"
 	"github.com/mesh-capture/istio-cni/internal/mesh/sidecar"
+	"github.com/mesh-capture/istio-cni/internal/remedy"
 	"github.com/mesh-capture/istio-cni/pkg/capture"
 )
 
@@ -15,73 +17,109 @@ type State string
 
 // The states.
 const (
+	// NoState is that of a pod that the plugin is not meant to capture, or that has finished.
+	NoState    State = ""
 	Captured   State = "captured"
 	Uncaptured State = "uncaptured"
 	// Unknown is a pod with no sandbox yet, or one that cannot be seen.
 	Unknown State = "unknown"
 )
 
-// Finding is one look at a pod.
+// Finding is the result of examining a pod.
 type Finding struct {
-	// State is empty for a pod that the plugin is not meant to capture, or that is over.
 	State State
-	// Obstacle says why repair cannot cure an Uncaptured pod, and what can.
-	Obstacle string
-	// Err is why the rules of a pod with a sandbox could not be read.
-	Err error
+	// Obstacle says why repair cannot fix an Uncaptured pod. It carries the remedy that can.
+	Obstacle error
+	// ReadErr is why the rules of a pod with a sandbox could not be read.
+	ReadErr error
 
-	config capture.Config
-	// sandbox is the ID of the one that was looked at.
-	sandbox string
+	// wanted is the capture that the pod should have.
+	wanted capture.Config
+	// sandboxID names the sandbox that was examined, if one was.
+	sandboxID string
 }
 
 const useIstioInit = "inject it with istio-init, from an istiod revision with pilot.cni.enabled=false"
 
-// isMesh is true of a mesh pod with bad settings too.
-func isMesh(pod *podcache.Pod) bool {
-	decision, err := sidecar.Decide(pod.Pod)
-	return err != nil || decision.Capture
+// Examiner finds out whether pods are captured, and changes nothing. The controller and doctor both
+// use one, so they cannot disagree about a pod.
+type Examiner struct {
+	Validation Validation
+	// ExcludedNamespaces are those that the plugin skips.
+	ExcludedNamespaces []string
+	// RunDir is the agent's run directory.
+	RunDir string
 }
 
-// Examine looks at one pod and changes nothing. Without an index it goes by the pod's validation.
-func (c Config) Examine(pod *podcache.Pod, index *procscan.Index) Finding {
+// Examine reads the rules in a pod's sandbox, which it finds in the index. Without an index, that is,
+// without the node's /proc, it goes by how the pod's validation ended.
+func (e Examiner) Examine(pod *podcache.Pod, index *procscan.Index) Finding {
 	decision, settingsErr := sidecar.Decide(pod.Pod)
-	if pod.Over || settingsErr == nil && !decision.Capture {
-		return Finding{}
+	if pod.Finished || settingsErr == nil && !decision.Capture {
+		return Finding{State: NoState}
 	}
-	if pod.SandboxedRuntime() && !c.validated(pod) {
-		return Finding{State: Uncaptured, Obstacle: fmt.Sprintf(
-			"runtime class %s has a network stack of its own, which rules on the node do not reach; %s", pod.Spec.RuntimeClassName, useIstioInit)}
+	if pod.SandboxedRuntime() && !e.Validation.passed(pod) {
+		cause := fmt.Sprintf("runtime class %s has a network stack of its own, which rules on the node do not reach", pod.Spec.RuntimeClassName)
+		return Finding{State: Uncaptured, Obstacle: remedy.New(cause, useIstioInit)}
 	}
 
-	f := Finding{State: Unknown, config: decision.Config}
-	excluded := slices.Contains(c.Excluded, pod.Metadata.Namespace)
+	finding := Finding{State: Unknown, wanted: decision.Config}
+	excluded := slices.Contains(e.ExcludedNamespaces, pod.Metadata.Namespace)
 	switch {
 	case index != nil:
-		f.look(pod, index)
-	case c.validated(pod):
-		f.State = Captured
-	case c.failure(pod) != nil || excluded:
-		f.State = Uncaptured
+		finding.readRules(pod, index)
+	case e.Validation.passed(pod):
+		finding.State = Captured
+	case e.Validation.failure(pod) != nil || excluded:
+		finding.State = Uncaptured
 	}
+	if finding.State != Uncaptured {
+		return finding
+	}
+
 	switch {
-	case f.State != Uncaptured:
 	case excluded:
-		f.Obstacle = fmt.Sprintf("namespace %s is in excludeNamespaces, so the plugin skips its pods; take it off that list, or turn injection off there, and recreate the pod", pod.Metadata.Namespace)
+		finding.Obstacle = remedy.Wrap(fmt.Errorf("namespace %s is in excludeNamespaces, so the plugin skips its pods", pod.Metadata.Namespace),
+			"take it off that list, or turn injection off there, and recreate the pod")
 	case settingsErr != nil:
-		f.Obstacle = fmt.Sprintf("%v; correct that and recreate the pod", settingsErr)
-	case pod.StatusAddedLater || c.outsiders().has(pod):
-		f.Obstacle = "it became a mesh pod by an edit after it was created; recreate it"
+		finding.Obstacle = remedy.Wrap(settingsErr, "correct that and recreate the pod")
+	case pod.StatusAddedLater || optedOutPodsIn(e.RunDir).has(pod):
+		finding.Obstacle = remedy.Wrap(errors.New("it became a mesh pod by an edit after it was created"), "recreate it")
 	}
-	return f
+	return finding
 }
 
-func (f *Finding) look(pod *podcache.Pod, index *procscan.Index) {
-	box, err := index.Open(pod.Pod)
+// readRules leaves the state Unknown if the pod has no sandbox.
+func (f *Finding) readRules(pod *podcache.Pod, index *procscan.Index) {
+	sandbox, err := index.Open(pod.Pod)
 	if err != nil {
 		return
 	}
-	defer box.Close()
-	f.State, f.Err = stateOf(box, f.config)
-	f.sandbox = box.ID
+	defer sandbox.Close()
+	f.State, f.ReadErr = stateOf(sandbox, f.wanted)
+	f.sandboxID = sandbox.ID
+}
+
+// podKind is how repair treats a pod.
+type podKind int
+
+const (
+	// ignoredPod has finished, or never needs the plugin, whatever its annotations come to say.
+	ignoredPod podKind = iota
+	// plainPod is outside the mesh, at least for now.
+	plainPod
+	// meshPod is one that the plugin should capture, or refuse for a bad setting.
+	meshPod
+)
+
+func kindOf(pod *podcache.Pod) podKind {
+	_, writesOwnRules := pod.Container(sidecar.InitContainer)
+	if pod.Finished || writesOwnRules || pod.Spec.HostNetwork {
+		return ignoredPod
+	}
+	decision, settingsErr := sidecar.Decide(pod.Pod)
+	if settingsErr != nil || decision.Capture {
+		return meshPod
+	}
+	return plainPod
 }

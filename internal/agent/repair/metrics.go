@@ -5,10 +5,14 @@ import (
 	"github.com/prometheus/client_golang/prometheus/promauto"
 )
 
+// result is how an action ended. It is a metric label.
+type result string
+
 const (
-	resultSuccess = "success"
-	resultFail    = "fail"
-	resultSkip    = "skip"
+	noResult      result = ""
+	resultSuccess result = "success"
+	resultFail    result = "fail"
+	resultSkip    result = "skip"
 )
 
 type metrics struct {
@@ -25,15 +29,16 @@ func newMetrics(registry prometheus.Registerer, mode Mode) metrics {
 			Name: "istio_cni_mesh_pods", Help: "The node's pods that the plugin should capture, by whether they are.",
 		}, []string{"state"}),
 	}
+	// A series that starts at 0 lets an alert see its first increase.
 	if mode != Observe {
-		m.repairs.WithLabelValues(string(mode), resultSuccess)
-		m.repairs.WithLabelValues(string(mode), resultFail)
+		m.repairs.WithLabelValues(string(mode), string(resultSuccess))
+		m.repairs.WithLabelValues(string(mode), string(resultFail))
 	}
 	return m
 }
 
-func (m metrics) count(mode Mode, result string) {
-	m.repairs.WithLabelValues(string(mode), result).Inc()
+func (m metrics) count(mode Mode, ended result) {
+	m.repairs.WithLabelValues(string(mode), string(ended)).Inc()
 }
 
 func (m metrics) publish(counts map[State]int) {

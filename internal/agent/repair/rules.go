@@ -17,16 +17,17 @@ import (
 var errHasRules = errors.New("the pod is captured already")
 
 // stateOf is Unknown until the primary CNI has given the pod an address, on which its rules depend.
-func stateOf(box *procscan.Sandbox, config capture.Config) (State, error) {
-	netns, err := dataplane.Open(box.Path())
+func stateOf(sandbox *procscan.Sandbox, config capture.Config) (State, error) {
+	netns, err := dataplane.Open(sandbox.Path())
 	if err != nil {
 		return Unknown, err
 	}
 	defer netns.Close()
-	switch _, captured, err := netns.Captured(dataplane.Sidecar{Config: config}); {
-	case err != nil:
+	_, captured, err := netns.Captured(dataplane.Sidecar{Config: config})
+	if err != nil {
 		return Unknown, err
-	case captured:
+	}
+	if captured {
 		return Captured, nil
 	}
 	addrs, err := netns.Addrs()
@@ -37,8 +38,8 @@ func stateOf(box *procscan.Sandbox, config capture.Config) (State, error) {
 }
 
 // addCapture writes the rules with the first backend that can, and reads them back.
-func addCapture(ctx context.Context, box *procscan.Sandbox, config capture.Config, choice backendChoice, log *slog.Logger) (netfilter.Backend, error) {
-	netns, err := dataplane.Open(box.Path())
+func addCapture(ctx context.Context, sandbox *procscan.Sandbox, config capture.Config, choice backendChoice, log *slog.Logger) (netfilter.Backend, error) {
+	netns, err := dataplane.Open(sandbox.Path())
 	if err != nil {
 		return "", err
 	}
@@ -62,13 +63,13 @@ type backendChoice struct {
 // backends follows the plugin's reports, because this container's programs are not the host's, and the
 // plugin must be able to check what we write. Until there is one it prefers nftables, which needs no program.
 func (c backendChoice) backends() []netfilter.Backend {
-	switch wanted, reported := c.configured, c.reported; {
-	case wanted == netfilter.Nftables, c.userNamespace:
+	switch {
+	case c.configured == netfilter.Nftables, c.userNamespace:
 		return []netfilter.Backend{netfilter.Nftables}
-	case reported == netfilter.IptablesNFT, reported == netfilter.IptablesLegacy:
-		return []netfilter.Backend{reported}
-	case wanted == netfilter.Iptables:
-		return []netfilter.Backend{wanted}
+	case c.reported == netfilter.IptablesNFT, c.reported == netfilter.IptablesLegacy:
+		return []netfilter.Backend{c.reported}
+	case c.configured == netfilter.Iptables:
+		return []netfilter.Backend{netfilter.Iptables}
 	}
 	return []netfilter.Backend{netfilter.Nftables, netfilter.Iptables}
 }

@@ -43,6 +43,12 @@ func (n *Node) SetStatus(pod *corev1.Pod, status corev1.PodStatus) {
 	n.Must(err)
 }
 
+// Delete deletes a pod, which goes at once, since a MeshPod has no grace period.
+func (n *Node) Delete(pod *corev1.Pod) {
+	n.t.Helper()
+	n.Must(n.Server.Client.CoreV1().Pods(pod.Namespace).Delete(n.t.Context(), pod.Name, metav1.DeleteOptions{}))
+}
+
 // Running is the status of a MeshPod that has passed validation.
 func Running() corev1.PodStatus {
 	running := corev1.ContainerState{Running: &corev1.ContainerStateRunning{}}

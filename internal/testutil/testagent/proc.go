@@ -38,6 +38,9 @@ func NewNetns(t testing.TB, addresses ...string) *Netns {
 	return ns
 }
 
+// NetnsAt stands for a namespace that the test made in another way, such as with testnet.
+func NetnsAt(t testing.TB, path string) *Netns { return &Netns{path, t} }
+
 // Run runs a shell script in the namespace, which must succeed, and returns its output.
 func (ns *Netns) Run(script string) string {
 	ns.t.Helper()

@@ -30,21 +30,18 @@ import (
 // Primary is the primary CNI's file, 10-primary.conflist, before any agent has run.
 const Primary = `{"cniVersion":"1.0.0","name":"primary","plugins":[{"type":"ptp"}]}`
 
-// Rule grants verbs on one resource.
-func Rule(group, resource string, verbs ...string) rbacv1.PolicyRule {
-	return rbacv1.PolicyRule{APIGroups: []string{group}, Resources: []string{resource}, Verbs: verbs}
-}
-
 // Node is one node's files and its agent's account. Name is also the namespace of that account, and for the test's pods.
 type Node struct {
 	Name   string
 	Server *testkube.Server
 	// Dir holds image, bin, net.d, run and account.
 	Dir string
-	// Role names the ClusterRole of the extra rules, and its binding.
-	Role string
 
 	t testing.TB
+	// serverURL is the Server's, or its proxy's.
+	serverURL  string
+	extraRules []rbacv1.PolicyRule
+	extraRole  string
 }
 
 var nodes atomic.Int32
@@ -54,17 +51,17 @@ func NewNode(t testing.TB, server *testkube.Server, extra ...rbacv1.PolicyRule) 
 	t.Helper()
 	// The test's own folder could be too long a path for a socket.
 	dir, err := os.MkdirTemp("", "agent")
-	n := &Node{Name: fmt.Sprint("node", nodes.Add(1)), Server: server, Dir: dir, t: t}
+	n := &Node{Name: fmt.Sprint("node", nodes.Add(1)), Server: server, Dir: dir, t: t, serverURL: server.URL, extraRules: extra}
 	n.Must(err)
 	t.Cleanup(func() { os.RemoveAll(dir) })
 	n.Write("image/istio-cni", "#!/bin/sh\necho a plugin\n")
 	n.Write("bin/ptp", "")
 	n.Write("net.d/10-primary.conflist", Primary)
 	n.Write("account/ca.crt", string(server.CA))
-	n.Write("account/token", server.Token(t, n.Name, "istio-cni"))
-	server.Grant(t, n.Name, "istio-cni", Rule("", "pods", "get", "list", "watch"), Rule("", "nodes", "get"), Rule("", "events", "create"))
+	n.Write("account/token", server.Token(t, n.Name, account))
+	n.Grant(Rule("", "pods", "get", "list", "watch"), Rule("", "nodes", "get"), Rule("", "events", "create"))
 	if len(extra) > 0 {
-		n.Role = server.Grant(t, n.Name, "istio-cni", extra...)
+		n.extraRole = n.Grant(extra...)
 	}
 	return n
 }
@@ -95,7 +92,7 @@ func (n *Node) Read(name string) string {
 
 // Command returns install-cni with the node's settings. A word with an upper-case start is a variable, and the rest are arguments.
 func (n *Node) Command(words ...string) *exec.Cmd {
-	server, err := url.Parse(n.Server.URL)
+	server, err := url.Parse(n.serverURL)
 	n.Must(err)
 	cmd := exec.Command(testenv.Build(n.t, "install-cni"), "--ctrlz_port=0")
 	cmd.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
@@ -194,7 +191,7 @@ func (a *Agent) Metric(series string) float64 {
 	return value
 }
 
-// Eventually waits until holds does.
+// Eventually waits until holds returns true, and fails the test if a minute is not enough.
 func (n *Node) Eventually(what string, holds func() bool) {
 	n.t.Helper()
 	for deadline := time.Now().Add(time.Minute); !holds(); time.Sleep(20 * time.Millisecond) {

@@ -1,0 +1,202 @@
+// Package daemonset follows the agent's own DaemonSet, to tell an uninstall from a restart when the
+// agent is told to stop. It only answers that question; the agent does the uninstalling.
+package daemonset
+
+import (
+	"context"
+	"log/slog"
+	"strings"
+	"sync/atomic"
+	"time"
+
+	appsv1 "k8s.io/api/apps/v1"
+	corev1 "k8s.io/api/core/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/component-helpers/scheduling/corev1/nodeaffinity"
+
+	"github.com/mesh-capture/istio-cni/internal/agent/kube"
+	"github.com/mesh-capture/istio-cni/internal/cni/netconf"
+)
+
+// Name is the DaemonSet's, in our chart and in Istio's.
+const Name = "istio-cni-node"
+
+const (
+	// minWatchTimeout is long because a watch cannot be renewed once the RBAC is gone. If it ends between
+	// the deletion of the RBAC and that of the DaemonSet, the agent misses the uninstall.
+	minWatchTimeout = 30 * time.Minute
+	// forbiddenRetryWindow is how long a forbidden first list is retried. A role that is created with the
+	// DaemonSet can lag behind it, but one that stays missing means Istio's chart, which has none.
+	forbiddenRetryWindow = 30 * time.Second
+	// shutdownRequestTimeout bounds each request at shutdown, during which the node's next agent waits.
+	shutdownRequestTimeout = 1500 * time.Millisecond
+	// lateEventWindow is how long after the signal to stop the watch may still deliver the reason for it.
+	lateEventWindow = time.Second
+)
+
+const (
+	reasonDeleted    = "DaemonSet " + Name + " was deleted"
+	reasonUnselected = "DaemonSet " + Name + " no longer selects this node"
+
+	// entryStays ends each warning that the agent will not recognise an uninstall.
+	entryStays = ", so the entry stays on this node when the agent stops; to uninstall, run `install-cni uninstall` in each agent pod first"
+)
+
+// Agent says where the agent runs. Namespace is empty if it is not known.
+type Agent struct{ Namespace, Pod, Node string }
+
+// state is what is kept of the DaemonSet.
+type state struct {
+	terminating bool
+	placement   nodeaffinity.RequiredNodeAffinity
+}
+
+func trim(daemonSet *appsv1.DaemonSet) state {
+	template := daemonSet.Spec.Template.Spec
+	return state{
+		terminating: daemonSet.DeletionTimestamp != nil,
+		placement:   nodeaffinity.NewRequiredNodeAffinity(template.NodeSelector, template.Affinity),
+	}
+}
+
+// selects counts a term that it cannot read as a match, which keeps the plugin installed.
+func (s state) selects(node *corev1.Node) bool {
+	matches, err := s.placement.Match(node)
+	return matches || err != nil
+}
+
+// Watcher watches the DaemonSet from start-up, although it needs the answer only at shutdown. An
+// uninstall deletes the agent's RBAC and service account too, so a request made at shutdown may be
+// refused, whereas a watch that is already open still delivers the deletion.
+type Watcher struct {
+	client   *kube.Client
+	agent    Agent
+	log      *slog.Logger
+	informer *kube.Informer[state]
+
+	// belongs is whether this agent is known to belong to the DaemonSet, by its pod's name or because the
+	// DaemonSet was seen. To an agent that was deployed under another name, its absence means nothing.
+	belongs atomic.Bool
+	// forbidden is closed when the first list is refused.
+	forbidden   chan struct{}
+	retryWindow time.Duration
+}
+
+// New returns a watcher, which Run starts.
+func New(client *kube.Client, agent Agent, log *slog.Logger) *Watcher {
+	return newWatcher(client, agent, log, minWatchTimeout)
+}
+
+func newWatcher(client *kube.Client, agent Agent, log *slog.Logger, minWatchTimeout time.Duration) *Watcher {
+	w := &Watcher{client: client, agent: agent, log: log, forbidden: make(chan struct{}), retryWindow: forbiddenRetryWindow}
+	w.belongs.Store(strings.HasPrefix(agent.Pod, netconf.AgentPodPrefix))
+	listed, warned := false, false
+	w.informer = kube.NewInformer(client, kube.InformerOptions{
+		Query:           kube.Query{Resource: kube.DaemonSets, Namespace: agent.Namespace, Fields: "metadata.name=" + Name},
+		MinWatchTimeout: minWatchTimeout,
+		OnListed: func(count int) {
+			if count == 0 && !listed && !w.belongs.Load() {
+				log.Warn("there is no DaemonSet " + w.name() + entryStays)
+			}
+			listed = true
+		},
+		OnError: func(err error) {
+			if apierrors.IsForbidden(err) && !listed && !warned {
+				log.Warn("the agent may not watch DaemonSet " + w.name() + entryStays)
+				warned = true
+				close(w.forbidden)
+			}
+		},
+		OnWatching: func() {
+			level := slog.LevelDebug
+			if warned {
+				level = slog.LevelInfo // to take the warning back
+			}
+			warned = false
+			log.Log(context.Background(), level, "watching DaemonSet "+w.name())
+		},
+	}, func(daemonSet *appsv1.DaemonSet) state {
+		w.belongs.Store(true)
+		return trim(daemonSet)
+	})
+	return w
+}
+
+func (w *Watcher) name() string { return w.agent.Namespace + "/" + Name }
+
+// Run watches until ctx ends. It returns early if the agent may not watch, so that an idle agent does
+// not keep asking. Neither case is an error.
+func (w *Watcher) Run(ctx context.Context) error {
+	if w.agent.Namespace == "" {
+		w.log.Warn("POD_NAMESPACE is not set" + entryStays)
+		return nil
+	}
+	ctx, stop := context.WithCancel(ctx)
+	defer stop()
+	go func() {
+		select {
+		case <-ctx.Done():
+			return
+		case <-w.forbidden:
+		}
+		select {
+		case <-ctx.Done():
+		case <-w.informer.Synced():
+		case <-time.After(w.retryWindow):
+			stop()
+		}
+	}()
+	return w.informer.Run(ctx)
+}
+
+// UninstallReason says why this node should no longer have the plugin. It is empty for a restart, and
+// whenever in doubt. It takes a few seconds at most, and Run must keep going until it returns.
+func (w *Watcher) UninstallReason() string {
+	if w.agent.Namespace == "" {
+		return ""
+	}
+	var live appsv1.DaemonSet
+	err := w.get(kube.Target{Resource: kube.DaemonSets, Namespace: w.agent.Namespace, Name: Name}, &live)
+	switch {
+	case err == nil:
+		return w.reasonIn(trim(&live))
+	case !w.belongs.Load():
+		return ""
+	case apierrors.IsNotFound(err):
+		return reasonDeleted
+	case !w.informer.HasSynced():
+		return ""
+	}
+	for deadline := time.Now().Add(lateEventWindow); ; time.Sleep(lateEventWindow / 20) {
+		watched, exists := w.informer.Get(w.agent.Namespace, Name)
+		if !exists {
+			return reasonDeleted
+		}
+		if time.Now().After(deadline) {
+			return w.reasonIn(watched)
+		}
+	}
+}
+
+// reasonIn is UninstallReason for a DaemonSet that exists.
+func (w *Watcher) reasonIn(daemonSet state) string {
+	if daemonSet.terminating {
+		return reasonDeleted
+	}
+	var node corev1.Node
+	if err := w.get(kube.Target{Resource: kube.Nodes, Name: w.agent.Node}, &node); err != nil {
+		w.log.Debug("the node's labels cannot be read", "error", err)
+		return ""
+	}
+	if !daemonSet.selects(&node) {
+		return reasonUnselected
+	}
+	return ""
+}
+
+func (w *Watcher) get(target kube.Target, into runtime.Object) error {
+	ctx, cancel := context.WithTimeout(context.Background(), shutdownRequestTimeout)
+	defer cancel()
+	return w.client.Get(ctx, target, into)
+}

@@ -1,0 +1,31 @@
+package kube
+
+import (
+	"context"
+	"math"
+	"time"
+
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	"k8s.io/apimachinery/pkg/util/wait"
+)
+
+// retryBackoff waits 0.1 to 0.2 s at first, and in the end 7.5 to 15 s. The spread keeps a cluster's
+// nodes from returning to a restarted API server all at once.
+var retryBackoff = wait.Backoff{Duration: 100 * time.Millisecond, Cap: 7500 * time.Millisecond, Factor: 2, Jitter: 1, Steps: math.MaxInt}
+
+// Retry calls attempt until it succeeds, retryable rejects its error, or ctx ends, and returns the last
+// error. It waits longer after each failure, and never for less than the server asked.
+func Retry(ctx context.Context, attempt func() error, retryable func(error) bool) error {
+	for backoff := retryBackoff; ; {
+		err := attempt()
+		if err == nil || ctx.Err() != nil || !retryable(err) {
+			return err
+		}
+		askedSeconds, _ := apierrors.SuggestsClientDelay(err)
+		select {
+		case <-ctx.Done():
+			return err
+		case <-time.After(max(backoff.Step(), time.Duration(askedSeconds)*time.Second)):
+		}
+	}
+}

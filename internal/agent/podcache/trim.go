@@ -1,0 +1,123 @@
+package podcache
+
+import (
+	"bytes"
+	"net/netip"
+	"slices"
+
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/mesh-capture/istio-cni/internal/mesh"
+	"github.com/mesh-capture/istio-cni/internal/mesh/sidecar"
+)
+
+// trim is the cache's transform. Its result must not point into the middle of the whole pod, which
+// would keep all of that in memory.
+func (k Keys) trim(whole *corev1.Pod) *Pod {
+	phase := whole.Status.Phase
+	pod := &Pod{
+		Pod:              sidecar.Trimmed(meshPod(whole)),
+		ResourceVersion:  whole.ResourceVersion,
+		Workload:         "Pod/" + whole.Name,
+		Keys:             Keys{Annotations: presentIn(whole.Annotations, k.Annotations), Labels: presentIn(whole.Labels, k.Labels)},
+		StatusAddedLater: slices.ContainsFunc(whole.ManagedFields, addedStatusLater),
+		UserNamespace:    whole.Spec.HostUsers != nil && !*whole.Spec.HostUsers,
+		Finished:         whole.DeletionTimestamp != nil || phase == corev1.PodSucceeded || phase == corev1.PodFailed,
+		Starting:         isStarting(whole),
+	}
+	if owner := metav1.GetControllerOfNoCopy(whole); owner != nil {
+		pod.Workload = owner.Kind + "/" + owner.Name
+	}
+	for _, ip := range whole.Status.PodIPs {
+		if addr, err := netip.ParseAddr(ip.IP); err == nil {
+			pod.Addrs = append(pod.Addrs, addr)
+		}
+	}
+	for _, status := range whole.Status.InitContainerStatuses {
+		current, previous := exitOf(status.State), exitOf(status.LastTerminationState)
+		if current != nil || previous != nil {
+			pod.Init = append(pod.Init, InitStatus{Name: status.Name, Current: current, Previous: previous})
+		}
+	}
+	return pod
+}
+
+// meshPod gives what the plugin would get by decoding the same pod's JSON.
+func meshPod(whole *corev1.Pod) mesh.Pod {
+	pod := mesh.Pod{
+		Metadata: mesh.Metadata{Namespace: whole.Namespace, Name: whole.Name, UID: string(whole.UID), Labels: whole.Labels, Annotations: whole.Annotations},
+		Spec: mesh.Spec{
+			HostNetwork:    whole.Spec.HostNetwork,
+			InitContainers: meshContainers(whole.Spec.InitContainers),
+			Containers:     meshContainers(whole.Spec.Containers),
+		},
+	}
+	if class := whole.Spec.RuntimeClassName; class != nil {
+		pod.Spec.RuntimeClassName = *class
+	}
+	if security := whole.Spec.SecurityContext; security != nil {
+		pod.Spec.SecurityContext = mesh.SecurityContext{RunAsUser: security.RunAsUser, RunAsGroup: security.RunAsGroup}
+	}
+	return pod
+}
+
+func meshContainers(all []corev1.Container) []mesh.Container {
+	var containers []mesh.Container
+	for _, whole := range all {
+		container := mesh.Container{Name: whole.Name, Args: whole.Args}
+		for _, variable := range whole.Env {
+			container.Env = append(container.Env, mesh.EnvVar{Name: variable.Name, Value: variable.Value})
+		}
+		if security := whole.SecurityContext; security != nil {
+			container.SecurityContext = mesh.SecurityContext{RunAsUser: security.RunAsUser, RunAsGroup: security.RunAsGroup}
+		}
+		containers = append(containers, container)
+	}
+	return containers
+}
+
+func presentIn(all map[string]string, keys []string) []string {
+	var present []string
+	for _, key := range keys {
+		if _, ok := all[key]; ok {
+			present = append(present, key)
+		}
+	}
+	return present
+}
+
+// addedStatusLater recognises a pod's creator as the manager that owns its containers.
+func addedStatusLater(manager metav1.ManagedFieldsEntry) bool {
+	if manager.FieldsV1 == nil {
+		return false
+	}
+	owned := manager.FieldsV1.GetRawBytes()
+	owns := func(field string) bool { return bytes.Contains(owned, []byte(`"f:`+field+`"`)) }
+	return owns(sidecar.Status) && !owns("containers")
+}
+
+func exitOf(state corev1.ContainerState) *Exit {
+	ended := state.Terminated
+	if ended == nil {
+		return nil
+	}
+	return &Exit{Code: int(ended.ExitCode), Reason: ended.Reason, Message: ended.Message, StartedAt: ended.StartedAt.Time}
+}
+
+// isStarting cannot go by the phase alone: in a new sandbox, a Running pod runs its init containers again.
+func isStarting(pod *corev1.Pod) bool {
+	if slices.ContainsFunc(pod.Status.ContainerStatuses, func(s corev1.ContainerStatus) bool { return s.State.Running != nil }) {
+		return false
+	}
+	for _, container := range pod.Spec.InitContainers {
+		nativeSidecar := container.RestartPolicy != nil && *container.RestartPolicy == corev1.ContainerRestartPolicyAlways
+		succeeded := slices.ContainsFunc(pod.Status.InitContainerStatuses, func(s corev1.ContainerStatus) bool {
+			return s.Name == container.Name && exitOf(s.State).Succeeded()
+		})
+		if !succeeded && !nativeSidecar {
+			return true
+		}
+	}
+	return pod.Status.Phase == corev1.PodPending
+}
