@@ -47,7 +47,8 @@ func TestAThreadThatCannotReturnIsDiscarded(t *testing.T) {
 	// process's first thread is left alone: Go parks that one for good, where it ends any other.
 	var strand func() error
 	strand = func() error {
-		if thread = unix.Gettid(); thread == unix.Getpid() {
+		thread = unix.Gettid()
+		if thread == unix.Getpid() {
 			done := make(chan error)
 			go func() { done <- temporary(t).Do(strand) }()
 			return <-done

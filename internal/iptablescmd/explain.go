@@ -1,7 +1,6 @@
 package iptablescmd
 
 import (
-	"errors"
 	"fmt"
 	"io"
 	"math"
@@ -12,6 +11,7 @@ import (
 	"github.com/spf13/pflag"
 
 	"github.com/mesh-capture/istio-cni/internal/iptablescmd/explain"
+	"github.com/mesh-capture/istio-cni/internal/remedy"
 	"github.com/mesh-capture/istio-cni/pkg/capture"
 )
 
@@ -63,7 +63,7 @@ func (f *explainFlags) run(flags *pflag.FlagSet, world World) error {
 		return err
 	}
 	var reports []explain.Report
-	var bad, doubtful int
+	var badSettings, warnings int
 	for _, file := range f.files {
 		subjects, err := explain.ReadFile(file, world.Stdin)
 		if err != nil {
@@ -71,17 +71,19 @@ func (f *explainFlags) run(flags *pflag.FlagSet, world World) error {
 		}
 		for _, subject := range subjects {
 			report := explain.Explain(subject, f.options)
-			reports, bad, doubtful = append(reports, report), bad+len(report.Errors), doubtful+len(report.Warnings)
+			reports = append(reports, report)
+			badSettings += len(report.Errors)
+			warnings += len(report.Warnings)
 		}
 	}
 	err := f.output.print(world.Stdout, reportList(reports))
 	switch {
 	case err != nil:
 		return err
-	case bad > 0:
-		return fmt.Errorf("bad settings: %d; a mesh pod that has one will not start", bad)
-	case f.strict && doubtful > 0:
-		return fmt.Errorf("warnings: %d, and --strict was given", doubtful)
+	case badSettings > 0:
+		return remedy.Wrap(fmt.Errorf("bad settings: %d", badSettings), "a mesh pod that has one will not start")
+	case f.strict && warnings > 0:
+		return fmt.Errorf("warnings: %d, and --strict was given", warnings)
 	}
 	return nil
 }
@@ -89,7 +91,7 @@ func (f *explainFlags) run(flags *pflag.FlagSet, world World) error {
 // complete turns the flags into options.
 func (f *explainFlags) complete(flags *pflag.FlagSet) (err error) {
 	if len(f.files) == 0 {
-		return errors.New("no manifest was named; write -f FILE, or -f - for stdin")
+		return remedy.New("no manifest was named", "write -f FILE, or -f - for stdin")
 	}
 	for i, name := range f.options.ExcludeNamespaces {
 		f.options.ExcludeNamespaces[i] = strings.TrimSpace(name)
@@ -97,7 +99,7 @@ func (f *explainFlags) complete(flags *pflag.FlagSet) (err error) {
 	for text := range strings.FieldsSeq(strings.Join(f.podIPs, " ")) {
 		addr, err := netip.ParseAddr(text)
 		if err != nil {
-			return fmt.Errorf("--pod-ip: %q is not an IP address; write it like 10.244.1.7", text)
+			return remedy.Wrap(fmt.Errorf("--pod-ip: %q is not an IP address", text), "write it like 10.244.1.7")
 		}
 		f.options.Addrs = append(f.options.Addrs, addr.Unmap())
 	}
@@ -118,21 +120,21 @@ func (f *explainFlags) connection(flags *pflag.FlagSet) (*explain.Connection, er
 	}
 	switch outbound := flags.Changed("to"); {
 	case outbound && c.Inbound:
-		return nil, errors.New("--to and --inbound each trace one connection; give only one of them")
+		return nil, remedy.New("--to and --inbound each trace one connection", "give only one of them")
 	case outbound:
 		to, err := netip.ParseAddrPort(strings.TrimSpace(f.to))
 		if err != nil || to.Port() == 0 {
-			return nil, fmt.Errorf("--to: %q is not an IP address and port; write it like 10.96.0.7:80 or [fd00::7]:80", f.to)
+			return nil, remedy.Wrap(fmt.Errorf("--to: %q is not an IP address and port", f.to), "write it like 10.96.0.7:80 or [fd00::7]:80")
 		}
 		c.To = netip.AddrPortFrom(to.Addr().WithZone("").Unmap(), to.Port())
 	case c.UID != nil || c.GID != nil:
-		return nil, errors.New("--uid and --gid describe an outbound connection; add --to ADDRESS:PORT")
+		return nil, remedy.New("--uid and --gid describe an outbound connection", "add --to ADDRESS:PORT")
 	case c.Inbound && f.inbound == 0:
-		return nil, fmt.Errorf("--inbound: 0 is not a port from 1 to %d; write it like 8080", math.MaxUint16)
+		return nil, remedy.Wrap(fmt.Errorf("--inbound: 0 is not a port from 1 to %d", math.MaxUint16), "write it like 8080")
 	case c.Inbound:
 		c.To = netip.AddrPortFrom(netip.Addr{}, f.inbound)
 	case c.UDP || c.Interface != "":
-		return nil, errors.New("--udp and --interface describe a connection; add --to ADDRESS:PORT or --inbound PORT")
+		return nil, remedy.New("--udp and --interface describe a connection", "add --to ADDRESS:PORT or --inbound PORT")
 	default:
 		return nil, nil
 	}

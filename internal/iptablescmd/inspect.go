@@ -14,6 +14,7 @@ import (
 	"github.com/mesh-capture/istio-cni/internal/dataplane"
 	"github.com/mesh-capture/istio-cni/internal/iptablescmd/explain"
 	"github.com/mesh-capture/istio-cni/internal/mesh"
+	"github.com/mesh-capture/istio-cni/internal/remedy"
 )
 
 type inspectFlags struct {
@@ -71,17 +72,17 @@ func (f *inspectFlags) run(ctx context.Context, args []string, world World) erro
 func (f *inspectFlags) target(args []string, world World) (*mesh.Pod, string, error) {
 	switch {
 	case len(args) == 1 && (f.file != "" || f.netns != ""):
-		return nil, "", errors.New("NAMESPACE/POD already names the pod and its namespace; leave out -f and --network-namespace")
+		return nil, "", remedy.New("NAMESPACE/POD already names the pod and its namespace", "leave out -f and --network-namespace")
 	case len(args) == 1:
 		namespace, name, _ := strings.Cut(strings.TrimSpace(args[0]), "/")
 		if namespace == "" || name == "" {
-			return nil, "", fmt.Errorf("%q does not name a pod; write it like shop/web", args[0])
+			return nil, "", remedy.Wrap(fmt.Errorf("%q does not name a pod", args[0]), "write it like shop/web")
 		}
 		agent := agentapi.NewClient(f.runDir)
 		defer agent.Close()
 		found, err := agent.Locate(agentapi.PodRef{Namespace: namespace, Name: name})
 		if err != nil {
-			return nil, "", fmt.Errorf("find pod %s/%s: %w; run this in the istio-cni-node pod on that pod's node", namespace, name, err)
+			return nil, "", remedy.Wrap(fmt.Errorf("find pod %s/%s: %w", namespace, name, err), "run this in the istio-cni-node pod on that pod's node")
 		}
 		return &found.Pod, found.Netns, nil
 	case f.file != "":
@@ -90,7 +91,7 @@ func (f *inspectFlags) target(args []string, world World) (*mesh.Pod, string, er
 			return nil, "", err
 		}
 		if len(subjects) > 1 {
-			return nil, "", fmt.Errorf("%s holds %d pods; give only the one that this namespace belongs to", f.file, len(subjects))
+			return nil, "", remedy.Wrap(fmt.Errorf("%s holds %d pods", f.file, len(subjects)), "give only the one that this namespace belongs to")
 		}
 		return &subjects[0].Pod, f.netns, nil
 	}

@@ -21,7 +21,8 @@ func (o *outputFormat) String() string { return string(*o) }
 func (o *outputFormat) Type() string   { return "string" }
 
 func (o *outputFormat) Set(text string) error {
-	if *o = outputFormat(strings.ToLower(strings.TrimSpace(text))); *o != "text" && *o != "json" {
+	*o = outputFormat(strings.ToLower(strings.TrimSpace(text)))
+	if *o != "text" && *o != "json" {
 		return errors.New("write text or json")
 	}
 	return nil

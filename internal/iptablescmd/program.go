@@ -107,7 +107,7 @@ func (p *program) run(ctx context.Context) error {
 func (p *program) backend() (netfilter.Backend, error) {
 	forced, ok := map[string]netfilter.Backend{"": netfilter.Auto, "nft": netfilter.IptablesNFT, "legacy": netfilter.IptablesLegacy}[strings.ToLower(strings.TrimSpace(p.flavor))]
 	if !ok {
-		return "", fmt.Errorf("--force-iptables-binary: %q is not a flavour of iptables; write legacy or nft", p.flavor)
+		return "", remedy.Wrap(fmt.Errorf("--force-iptables-binary: %q is not a flavour of iptables", p.flavor), "write legacy or nft")
 	}
 	if p.native {
 		return netfilter.Nftables, nil
@@ -118,9 +118,9 @@ func (p *program) backend() (netfilter.Backend, error) {
 func (p *program) checkProbeFlags() error {
 	switch {
 	case p.probePort == 0:
-		return errors.New("--iptables-probe-port: 0 is not a port; write it like 15002")
+		return remedy.New("--iptables-probe-port: 0 is not a port", "write it like 15002")
 	case p.probeTimeout <= 0:
-		return fmt.Errorf("--probe-timeout: %v leaves no time; write it like 5s", p.probeTimeout)
+		return remedy.Wrap(fmt.Errorf("--probe-timeout: %v leaves no time", p.probeTimeout), "write it like 5s")
 	}
 	return nil
 }

@@ -3,12 +3,16 @@ package iptablescmd
 import (
 	"bufio"
 	"bytes"
+	"encoding/json"
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
 	"strings"
 	"testing"
 
+	"github.com/mesh-capture/istio-cni/internal/iptablescmd/explain"
+	"github.com/mesh-capture/istio-cni/internal/netfilter"
 	"github.com/mesh-capture/istio-cni/internal/testutil/testenv"
 	"github.com/mesh-capture/istio-cni/internal/testutil/testnet"
 	"github.com/mesh-capture/istio-cni/pkg/capture"
@@ -104,6 +108,45 @@ func TestApplyReconcileAndCleanUp(t *testing.T) {
 		on("istio-clean-iptables").want(t, 0, "changed=true")
 		f.WantCaptured(false)
 	}
+}
+
+func TestAmbientRulesAreNamedAndLeftAlone(t *testing.T) {
+	const plainPod = "{kind: Pod, apiVersion: v1, metadata: {name: web}, spec: {containers: [{name: app}]}}"
+	const sidecarPod = "{kind: Pod, apiVersion: v1, metadata: {name: web, annotations: {sidecar.istio.io/status: x}}, spec: {containers: [{name: istio-proxy}]}}"
+	for _, backend := range netfilter.Auto.Candidates() {
+		t.Run(string(backend), func(t *testing.T) {
+			f := testnet.NewFixture(t, capture.IPv4, capture.IPv6)
+			f.EnrolAsIstio(backend)
+			on := func(stdin, args string) outcome {
+				return run(t, nil, stdin, append(strings.Fields(args), "--network-namespace", f.Pod.Path)...)
+			}
+			for _, args := range []string{"--cleanup-only", "-i * -b *", "--reconcile"} {
+				on("", args).want(t, 1, "has ambient rules (on "+string(backend)+")", "nothing was changed", "istio.io/dataplane-mode=none")
+				f.WantCaptured(true)
+			}
+			on("", "inspect").want(t, 0, "has ambient rules", "Backend: "+string(backend), "IPv6 nat (ambient)", "ISTIO_PRERT", "15006")
+			on(plainPod, "inspect -f -").want(t, 0, "Its rules are ambient")
+			on(sidecarPod, "inspect -f -").want(t, 1, "it has a sidecar, and ambient rules")
+
+			var got explain.Inspection
+			if err := json.Unmarshal([]byte(on("", "inspect -o json").stdout), &got); err != nil || !slices.Equal(got.Policies, []string{"ambient"}) {
+				t.Errorf("the policies are %v (%v)", got.Policies, err)
+			}
+			for _, r := range got.Rules {
+				if r.Policy != "ambient" || r.Foreign || strings.Contains(r.Rule, "not ours") {
+					t.Errorf("a rule is not understood as ambient: %+v", r)
+				}
+			}
+		})
+	}
+}
+
+func TestABackendThatIsPassedOverIsLogged(t *testing.T) {
+	f := testnet.NewFixture(t, capture.IPv4)
+	t.Setenv("PATH", t.TempDir())
+	run(t, nil, "", "-i", "*", "-b", "*", "--network-namespace", f.Pod.Path).want(t, 0,
+		"passed over", "iptables-nft-restore: executable file not found", "iptables-legacy-restore: executable file not found", "backend=nftables")
+	f.WantCaptured(true)
 }
 
 // unprivileged is the binary as a pod's container runs it: as that user, with only those capabilities.

@@ -9,6 +9,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/mesh-capture/istio-cni/internal/remedy"
 	"github.com/mesh-capture/istio-cni/internal/version"
 )
 
@@ -44,7 +45,7 @@ func Run(ctx context.Context, args []string, world World) int {
 		Run: func(*cobra.Command, []string) { fmt.Fprintln(world.Stdout, "istio-iptables", version.String()) },
 	})
 	root.SetFlagErrorFunc(func(cmd *cobra.Command, err error) error {
-		return fmt.Errorf("%w; `%s --help` lists the flags", err, cmd.CommandPath())
+		return remedy.Wrap(err, "`%s --help` lists the flags", cmd.CommandPath())
 	})
 	root.SetArgs(append([]string{}, args...)) // cobra reads os.Args for nil
 	root.SetIn(world.Stdin)

@@ -9,6 +9,8 @@ import (
 	"strconv"
 	"strings"
 	"unicode"
+
+	"github.com/mesh-capture/istio-cni/internal/remedy"
 )
 
 // MaxListItems is the most items that a list may hold.
@@ -60,7 +62,8 @@ func (c *Config) set(setting Setting, text string) (err error) {
 	case OutboundPorts:
 		var ports Selection[PortRange]
 		ports, err = parseSelection(text, parsePortRange)
-		if c.OutboundPorts = ports.Items; ports.All {
+		c.OutboundPorts = ports.Items
+		if ports.All {
 			c.OutboundPorts = []PortRange{{1, math.MaxUint16}}
 		}
 	case ExcludeOutboundPorts:
@@ -68,7 +71,7 @@ func (c *Config) set(setting Setting, text string) (err error) {
 	case OwnerGroups:
 		c.OwnerGroups, err = parseSelection(text, parseID)
 		if n := len(c.OwnerGroups.Items); n > maxOwnerGroups {
-			err = fmt.Errorf("has %d groups and the limit is %d; use * and list the groups to exclude", n, maxOwnerGroups)
+			err = remedy.Wrap(fmt.Errorf("has %d groups and the limit is %d", n, maxOwnerGroups), "use * and list the groups to exclude")
 		}
 	case ExcludeOwnerGroups:
 		c.ExcludeOwnerGroups, err = parseList(text, parseID, nameIDs)
@@ -94,7 +97,7 @@ func (c *Config) set(setting Setting, text string) (err error) {
 	return err
 }
 
-// badItem puts the item before a parser's error, which reads on from it.
+// badItem quotes the item in front of a parser's error, which is worded to continue that sentence.
 func badItem(item string, err error) error {
 	const most = 80 // the message has to fit in a pod's Event
 	if len(item) > most {
@@ -132,7 +135,7 @@ func parseSelection[T comparable](text string, parse func(string) (T, error)) (S
 			}
 		}
 		if len(list.Items) > MaxListItems {
-			return Selection[T]{}, fmt.Errorf("has more than %d items, the limit; combine them into ranges, like 9000-9010 or 10.0.0.0/8", MaxListItems)
+			return Selection[T]{}, remedy.Wrap(fmt.Errorf("has more than %d items, the limit", MaxListItems), "combine them into ranges, like 9000-9010 or 10.0.0.0/8")
 		}
 	}
 	if list.All {
@@ -164,7 +167,7 @@ func parseWords[T any](item string, parse func(string) (T, error)) ([]T, error) 
 func parseList[T comparable](text string, parse func(string) (T, error), insteadOfAll string) ([]T, error) {
 	list, err := parseSelection(text, parse)
 	if list.All {
-		return nil, fmt.Errorf(`"*" is not allowed here; %s`, insteadOfAll)
+		return nil, remedy.New(`"*" is not allowed here`, insteadOfAll)
 	}
 	return list.Items, err
 }
@@ -172,7 +175,7 @@ func parseList[T comparable](text string, parse func(string) (T, error), instead
 func parseProxyIDs(text, insteadOfAll string) ([]uint32, error) {
 	ids, err := parseList(text, parseID, insteadOfAll)
 	if err == nil && len(ids) == 0 {
-		err = errors.New("is empty, so the proxy would capture itself; write it like 1337")
+		err = remedy.New("is empty, so the proxy would capture itself", "write it like 1337")
 	}
 	return ids, err
 }
@@ -180,7 +183,7 @@ func parseProxyIDs(text, insteadOfAll string) ([]uint32, error) {
 func parsePort(s string) (uint16, error) {
 	port, err := strconv.ParseUint(strings.TrimSpace(s), 10, 16)
 	if err != nil || port == 0 {
-		return 0, errors.New("is not a port from 1 to 65535; write it like 15001")
+		return 0, remedy.New("is not a port from 1 to 65535", "write it like 15001")
 	}
 	return uint16(port), nil
 }
@@ -193,10 +196,10 @@ func parsePortRange(s string) (PortRange, error) {
 	first, errFirst := parsePort(from)
 	last, errLast := parsePort(to)
 	if errFirst != nil || errLast != nil {
-		return PortRange{}, errors.New("is not a port from 1 to 65535 or a range of them; write it like 3306 or 9000-9010")
+		return PortRange{}, remedy.New("is not a port from 1 to 65535 or a range of them", "write it like 3306 or 9000-9010")
 	}
 	if first > last {
-		return PortRange{}, fmt.Errorf("ends before it starts; write it like %d-%d", last, first)
+		return PortRange{}, remedy.Wrap(errors.New("ends before it starts"), "write it like %d-%d", last, first)
 	}
 	return PortRange{first, last}, nil
 }
@@ -204,7 +207,7 @@ func parsePortRange(s string) (PortRange, error) {
 func parseAddr(s string) (netip.Addr, error) {
 	addr, err := netip.ParseAddr(s)
 	if err != nil || addr.Zone() != "" {
-		return netip.Addr{}, errors.New("is not an IP address; write it like 10.96.0.10")
+		return netip.Addr{}, remedy.New("is not an IP address", "write it like 10.96.0.10")
 	}
 	return addr.Unmap(), nil
 }
@@ -215,10 +218,11 @@ func parsePrefix(s string) (netip.Prefix, error) {
 	}
 	prefix, err := netip.ParsePrefix(s)
 	if err != nil {
-		return netip.Prefix{}, errors.New("is not an IP address or CIDR range; write it like 10.0.0.0/8 or fd00::/8")
+		return netip.Prefix{}, remedy.New("is not an IP address or CIDR range", "write it like 10.0.0.0/8 or fd00::/8")
 	}
 	// An IPv4-mapped address is sent as IPv4.
-	if prefix = prefix.Masked(); prefix.Addr().Is4In6() {
+	prefix = prefix.Masked()
+	if prefix.Addr().Is4In6() {
 		prefix = netip.PrefixFrom(prefix.Addr().Unmap(), prefix.Bits()-96)
 	}
 	return prefix, nil
@@ -227,7 +231,7 @@ func parsePrefix(s string) (netip.Prefix, error) {
 func parseLoopback(s string) (netip.Prefix, error) {
 	prefix, err := parsePrefix(s)
 	if err != nil || !prefix.Addr().Is4() || !prefix.Addr().IsLoopback() {
-		return netip.Prefix{}, errors.New("is not a range inside 127.0.0.0/8; write it like 127.0.0.1/32")
+		return netip.Prefix{}, remedy.New("is not a range inside 127.0.0.0/8", "write it like 127.0.0.1/32")
 	}
 	return prefix, nil
 }
@@ -235,7 +239,7 @@ func parseLoopback(s string) (netip.Prefix, error) {
 func parseID(s string) (uint32, error) {
 	id, err := strconv.ParseUint(s, 10, 32)
 	if err != nil || id == math.MaxUint32 { // the kernel's "no ID"
-		return 0, errors.New("is not a user or group ID; write it like 1337")
+		return 0, remedy.New("is not a user or group ID", "write it like 1337")
 	}
 	return uint32(id), nil
 }
@@ -247,13 +251,13 @@ func parseMode(s string) (Mode, error) {
 	case ModeTProxy:
 		return mode, nil
 	}
-	return "", errors.New("is not an interception mode; write REDIRECT or TPROXY")
+	return "", remedy.New("is not an interception mode", "write REDIRECT or TPROXY")
 }
 
 func parseBool(s string) (bool, error) {
 	b, err := strconv.ParseBool(s)
 	if err != nil {
-		return false, errors.New("is not a boolean; write true or false")
+		return false, remedy.New("is not a boolean", "write true or false")
 	}
 	return b, nil
 }
@@ -261,7 +265,7 @@ func parseBool(s string) (bool, error) {
 func parseMark(s string) (uint32, error) {
 	mark, err := strconv.ParseUint(s, 0, 32)
 	if err != nil || mark == 0 {
-		return 0, errors.New("is not a packet mark above 0; write it like 1337 or 0x539")
+		return 0, remedy.New("is not a packet mark above 0", "write it like 1337 or 0x539")
 	}
 	return uint32(mark), nil
 }
@@ -270,7 +274,7 @@ func parseRouteTable(s string) (uint32, error) {
 	table, err := strconv.ParseUint(s, 0, 31)
 	// A local default route in one of the kernel's own tables would swallow all of the pod's traffic.
 	if err != nil || slices.Contains([]uint64{0, 253, 254, 255}, table) {
-		return 0, errors.New("is not a routing table number other than the kernel's 0 and 253-255; write it like 133")
+		return 0, remedy.New("is not a routing table number other than the kernel's 0 and 253-255", "write it like 133")
 	}
 	return uint32(table), nil
 }

@@ -2,12 +2,13 @@ package capture
 
 import (
 	"cmp"
-	"errors"
 	"fmt"
 	"net/netip"
 	"slices"
 	"strconv"
 	"strings"
+
+	"github.com/mesh-capture/istio-cni/internal/remedy"
 )
 
 // PortRange is the ports from First to Last, both included.
@@ -74,7 +75,7 @@ func ParseInterface(s string) (Interface, error) {
 		return (r < 'a' || r > 'z') && (r < 'A' || r > 'Z') && (r < '0' || r > '9') && !strings.ContainsRune("_.-@", r)
 	}
 	if s == "" || len(s) > maxInterfaceName || strings.HasPrefix(s, "-") || strings.ContainsFunc(name, foreign) {
-		return Interface{}, errors.New("is not an interface name of at most 15 letters, digits and _.-@; write it like net1, or veth+ for a prefix")
+		return Interface{}, remedy.New("is not an interface name of at most 15 letters, digits and _.-@", "write it like net1, or veth+ for a prefix")
 	}
 	if name == "" {
 		return Interface{}, nil

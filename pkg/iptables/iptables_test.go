@@ -3,6 +3,7 @@ package iptables
 import (
 	"errors"
 	"os"
+	"strings"
 	"testing"
 
 	"github.com/mesh-capture/istio-cni/internal/testutil/testenv"
@@ -82,6 +83,21 @@ func TestAnotherLayoutOfTheSamePolicyIsLeftAlone(t *testing.T) {
 	var mismatch *capture.Mismatch
 	if _, err := apply("15020-15022"); !errors.As(err, &mismatch) {
 		t.Errorf("another policy gave %v", err)
+	}
+}
+
+func TestAmbientRulesAreLeftWhole(t *testing.T) {
+	for _, b := range []Backend{{NFT}, {Legacy}} {
+		f := testnet.NewFixture(t, capture.IPv4)
+		f.EnrolAsIstio(b.driver().Backend)
+		err := f.Pod.Do(func() error {
+			_, err := b.Remove(t.Context())
+			return err
+		})
+		if err == nil || !strings.Contains(err.Error(), "ambient") {
+			t.Errorf("%s: Remove gave %v", b.Flavor, err)
+		}
+		f.WantCaptured(true)
 	}
 }
 

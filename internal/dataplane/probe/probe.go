@@ -15,11 +15,12 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/mesh-capture/istio-cni/internal/remedy"
 	"github.com/mesh-capture/istio-cni/pkg/capture"
 )
 
-// retry is short so that a pod repaired within the timeout passes at once.
-const retry = 20 * time.Millisecond
+// retryInterval is short so that a pod repaired within the timeout passes at once.
+const retryInterval = 20 * time.Millisecond
 
 // DefaultPort is the one that Istio's validation dials.
 const DefaultPort = 15002
@@ -57,7 +58,7 @@ func Probe(ctx context.Context, config capture.Config, family capture.Family, pr
 	for _, port := range slices.Compact([]uint16{config.OutboundPort, config.InboundPort}) {
 		listener, err := net.ListenTCP("tcp", net.TCPAddrFromAddrPort(netip.AddrPortFrom(family.Localhost(), port)))
 		if err != nil {
-			return fmt.Errorf("listen on the proxy's port: %w; validation must run before the proxy starts", err)
+			return remedy.Wrap(fmt.Errorf("listen on the proxy's port: %w", err), "validation must run before the proxy starts")
 		}
 		defer listener.Close()
 		accepting.Go(func() { accept(listener, probePort, arrived) })
@@ -65,7 +66,7 @@ func Probe(ctx context.Context, config capture.Config, family capture.Family, pr
 
 	target := netip.AddrPortFrom(family.Passthrough(), probePort)
 	// Before the rules exist, a dial of ::6 leaves the pod and may hang.
-	dialer := net.Dialer{Timeout: 10 * retry, LocalAddr: net.TCPAddrFromAddrPort(netip.AddrPortFrom(family.Localhost(), 0))}
+	dialer := net.Dialer{Timeout: 10 * retryInterval, LocalAddr: net.TCPAddrFromAddrPort(netip.AddrPortFrom(family.Localhost(), 0))}
 	cause := errors.New("no answer")
 	for {
 		conn, err := dialer.DialContext(ctx, "tcp", target.String())
@@ -80,7 +81,7 @@ func Probe(ctx context.Context, config capture.Config, family capture.Family, pr
 			return nil
 		case <-ctx.Done():
 			return fmt.Errorf("%w (dialling %v: %w)", ErrNotCaptured, target, cause)
-		case <-time.After(retry):
+		case <-time.After(retryInterval):
 		}
 	}
 }

@@ -56,7 +56,7 @@ func Explain(s Subject, o Options) Report {
 	// A bad annotation is an error even before injection: that is when a pipeline sees the manifest.
 	config, settingsErr := sidecar.Settings(pod)
 	if settingsErr != nil {
-		r.Errors = strings.Split(settingsErr.Error(), "\n")
+		r.Errors = strings.Split(settingsErr.Error(), "\n") // errors.Join gives each its own line
 	}
 
 	decision, err := sidecar.Decide(pod)

@@ -138,7 +138,7 @@ func (i *Inspection) compare(ctx context.Context, netns *dataplane.Namespace, po
 	if err != nil {
 		return nil, err
 	}
-	const remedy = "; recreating the pod restores them"
+	const advice = "; recreating the pod restores them"
 	backend, err := netns.Check(ctx, dataplane.Sidecar{Config: decision.Config, KeepIPv6: true})
 	var mismatch *capture.Mismatch
 	var otherPolicy *netfilter.OtherPolicyError
@@ -148,12 +148,12 @@ func (i *Inspection) compare(ctx context.Context, netns *dataplane.Namespace, po
 	case err == nil:
 		c.Matches, c.Finding = true, "The rules are what the pod should have"
 	case errors.As(err, &mismatch):
-		c.Finding = "The rules are NOT what the pod should have" + remedy
+		c.Finding = "The rules are NOT what the pod should have" + advice
 		c.list(mismatch, backend)
 	case errors.As(err, &otherPolicy):
-		c.Finding = fmt.Sprintf("The rules are NOT what the pod should have: it has a sidecar, and %v rules", otherPolicy.Found) + remedy
+		c.Finding = fmt.Sprintf("The rules are NOT what the pod should have: it has a sidecar, and %v rules", otherPolicy.Found) + advice
 	default:
-		c.Finding = "The rules are NOT what the pod should have: " + err.Error() + remedy
+		c.Finding = "The rules are NOT what the pod should have: " + err.Error() + advice
 	}
 	return capture.Rules(decision.Config, decision.Config.Families(addrs)...), nil
 }

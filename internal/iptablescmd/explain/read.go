@@ -9,6 +9,7 @@ import (
 
 	"github.com/mesh-capture/istio-cni/internal/mesh"
 	"github.com/mesh-capture/istio-cni/internal/mesh/workload"
+	"github.com/mesh-capture/istio-cni/internal/remedy"
 	"github.com/mesh-capture/istio-cni/internal/yamldoc"
 )
 
@@ -46,7 +47,7 @@ func ReadFile(path string, stdin io.Reader) ([]Subject, error) {
 		subjects = append(subjects, subject)
 	}
 	if len(subjects) == 0 {
-		return nil, fmt.Errorf("%s holds no pod; give a Pod, or a workload such as a Deployment", name)
+		return nil, remedy.Wrap(fmt.Errorf("%s holds no pod", name), "give a Pod, or a workload such as a Deployment")
 	}
 	return subjects, nil
 }

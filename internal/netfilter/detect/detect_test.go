@@ -1,6 +1,8 @@
 package detect
 
 import (
+	"slices"
+	"strings"
 	"testing"
 
 	"github.com/google/go-cmp/cmp"
@@ -49,6 +51,39 @@ COMMIT
 		want.Policy, want.Name, want.Hooked = netfilter.Sidecar, capture.NAT, []capture.ChainName{capture.Output}
 		if diff := cmp.Diff(Tables{want}, got, cmpopts.IgnoreFields(Table{}, "Chains"), samePolicy); err != nil || diff != "" {
 			t.Errorf("%s: %v\n%s", program, err, diff)
+		}
+	}
+}
+
+func TestThePolicyIsNamed(t *testing.T) {
+	const shared, ambient, sidecar = "-N ISTIO_OUTPUT\n", "-N ISTIO_PRERT\n", "-N ISTIO_INBOUND\n"
+	for name, tc := range map[string]struct{ mangle, nat, want string }{
+		"a sidecar's chain":                    {"", shared + sidecar, "nat:sidecar"},
+		"an ambient chain":                     {"", shared + ambient, "nat:ambient"},
+		"what is left without the shared one":  {"", ambient, "nat:ambient"},
+		"the shared chain alone":               {"", shared, "nat:sidecar"},
+		"the shared chain beside ambient ones": {ambient, shared, "mangle:ambient nat:ambient"},
+		"a table for each":                     {ambient, shared + sidecar, "mangle:ambient nat:sidecar"},
+		"both in one table":                    {"", shared + ambient + sidecar, "nat:ambient nat:sidecar"},
+		"the node's own chain":                 {"", "-N ISTIO_POSTRT\n", ""},
+	} {
+		for _, program := range []string{"iptables-nft-restore", "iptables-legacy-restore"} {
+			pod := testnet.Empty(t)
+			if _, err := pod.Run("*mangle\n"+tc.mangle+"COMMIT\n*nat\n"+tc.nat+"COMMIT\n", testenv.Program(t, program)); err != nil {
+				t.Fatal(err)
+			}
+			var got []string
+			err := pod.Do(func() error {
+				tables, err := Scan()
+				for _, table := range tables {
+					got = append(got, string(table.Name)+":"+table.Policy.Name)
+				}
+				return err
+			})
+			slices.Sort(got)
+			if err != nil || strings.Join(got, " ") != tc.want {
+				t.Errorf("%s, by %s: got %v, %v; want %s", name, program, got, err, tc.want)
+			}
 		}
 	}
 }

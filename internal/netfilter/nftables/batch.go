@@ -13,8 +13,11 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// batch is one transaction. The library's own asks the kernel to echo and acknowledge every message,
-// and reading those takes longer than writing the rules; this one asks for a single answer.
+// batch is one transaction, which the kernel applies whole or not at all. It keeps any error in building
+// a message for commit to return.
+//
+// The library has a batch too, but it asks the kernel to echo and acknowledge every message, and reading
+// those takes longer than writing the rules. This one asks for a single answer.
 type batch struct {
 	messages []netlink.Message
 	bytes    int
@@ -37,7 +40,8 @@ func (b *batch) add(kind netlink.HeaderType, flags netlink.HeaderFlags, table *n
 		more(ae)
 	}
 	data, err := ae.Encode()
-	b.err, b.bytes = errors.Join(b.err, err), b.bytes+len(data)+2*unix.NLMSG_HDRLEN
+	b.err = errors.Join(b.err, err)
+	b.bytes += len(data) + 2*unix.NLMSG_HDRLEN
 	b.messages = append(b.messages, netlink.Message{
 		Header: netlink.Header{Type: unix.NFNL_SUBSYS_NFTABLES<<8 | kind, Flags: netlink.Request | flags},
 		Data:   append([]byte{byte(table.Family), unix.NFNETLINK_V0, 0, 0}, data...),

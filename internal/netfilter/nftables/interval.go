@@ -90,7 +90,8 @@ func intervals(all []nft.SetElement) []interval {
 func after(key []byte) (next []byte, ok bool) {
 	next = slices.Clone(key)
 	for n := range slices.Backward(next) {
-		if next[n]++; next[n] != 0 {
+		next[n]++
+		if next[n] != 0 {
 			return next, true
 		}
 	}
@@ -101,7 +102,8 @@ func after(key []byte) (next []byte, ok bool) {
 func before(key []byte) []byte {
 	previous := slices.Clone(key)
 	for n := range slices.Backward(previous) {
-		if previous[n]--; previous[n] != 0xff {
+		previous[n]--
+		if previous[n] != 0xff {
 			break
 		}
 	}

@@ -92,7 +92,7 @@ func ruleText(r plannedRule) string {
 	case capture.Invalid:
 		words = append(words, "ct state invalid")
 	}
-	return strings.Join(append(words, "counter", actionText(r.Action)), " ")
+	return strings.Join(append(words, "counter", actionText(r)), " ")
 }
 
 // masked returns the left-hand side of a test of a mark. After a mask, nft needs the == spelt out.
@@ -130,7 +130,8 @@ func braces[T any](items []T, text func(T) string) string {
 	return "{ " + strings.Join(texts, ", ") + " }"
 }
 
-func actionText(a capture.Action) string {
+func actionText(r plannedRule) string {
+	a := r.Action
 	switch a.Kind {
 	case capture.Return:
 		return "return"
@@ -143,7 +144,11 @@ func actionText(a capture.Action) string {
 	case capture.Redirect:
 		return fmt.Sprintf("redirect to :%d", a.Port)
 	case capture.TProxy:
-		return fmt.Sprintf("tproxy to :%d meta mark set %d accept", a.Port, a.Mark)
+		tproxy := "tproxy"
+		if r.testsFamily {
+			tproxy += " " + familyWords[detect.NftablesFamily(r.family)]
+		}
+		return fmt.Sprintf("%s to :%d meta mark set %d accept", tproxy, a.Port, a.Mark)
 	case capture.SetMark:
 		return setMarkText("meta mark", a)
 	case capture.SetConnMark:
