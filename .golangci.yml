@@ -37,7 +37,7 @@ linters:
         #
         #   1. pkg/capture and the leaves
         #   2. mesh, netfilter
-        #   3. cni, operator, pkg/iptables, pkg/nftables
+        #   3. cni, operator, and the two backends (netfilter/iptables with pkg/iptables, and likewise nftables)
         #   4. dataplane
         #   5. agent, iptablescmd, kubectlcmd, pkg/plugin
         #   6. cmd
@@ -58,7 +58,7 @@ linters:
         mesh:
           files:
             - "!${base-path}/internal/mesh/**"
-            - &layer-3 "!${base-path}/{internal/cni,internal/operator,pkg/iptables,pkg/nftables}/**"
+            - &layer-3 "!${base-path}/{internal/cni,internal/operator,{pkg,internal/netfilter}/{iptables,nftables}}/**"
             - &layer-4 "!${base-path}/internal/dataplane/**"
             - &layer-5 "!${base-path}/{internal/agent,internal/iptablescmd,internal/kubectlcmd,pkg/plugin}/**"
             - &layer-6 "!${base-path}/{cmd,deployments/image}/**"
@@ -77,11 +77,15 @@ linters:
           files: ["!${base-path}/internal/operator/**", *layer-4, *layer-5, *layer-6, *test-kits, "!$test"]
           deny: [{pkg: github.com/mesh-capture/istio-cni/internal/operator, desc: *one-way}]
         iptables:
-          files: ["!${base-path}/pkg/iptables/**", *layer-4, *layer-5, *layer-6, *test-kits, "!$test"]
-          deny: [{pkg: github.com/mesh-capture/istio-cni/pkg/iptables, desc: *one-way}]
+          files: ["!${base-path}/{pkg,internal/netfilter}/iptables/**", *layer-4, *layer-5, *layer-6, *test-kits, "!$test"]
+          deny:
+            - {pkg: github.com/mesh-capture/istio-cni/pkg/iptables, desc: *one-way}
+            - {pkg: github.com/mesh-capture/istio-cni/internal/netfilter/iptables, desc: *one-way}
         nftables:
-          files: ["!${base-path}/pkg/nftables/**", *layer-4, *layer-5, *layer-6, *test-kits, "!$test"]
-          deny: [{pkg: github.com/mesh-capture/istio-cni/pkg/nftables, desc: *one-way}]
+          files: ["!${base-path}/{pkg,internal/netfilter}/nftables/**", *layer-4, *layer-5, *layer-6, *test-kits, "!$test"]
+          deny:
+            - {pkg: github.com/mesh-capture/istio-cni/pkg/nftables, desc: *one-way}
+            - {pkg: github.com/mesh-capture/istio-cni/internal/netfilter/nftables, desc: *one-way}
         dataplane:
           files: ["!${base-path}/internal/dataplane/**", *layer-5, *layer-6, *test-kits, "!$test"]
           deny: [{pkg: github.com/mesh-capture/istio-cni/internal/dataplane, desc: *one-way}]
