@@ -15,6 +15,7 @@ import (
 	"github.com/mesh-capture/istio-cni/internal/mesh/sidecar"
 	"github.com/mesh-capture/istio-cni/internal/testutil/testenv"
 	"github.com/mesh-capture/istio-cni/internal/testutil/testnet"
+	"github.com/mesh-capture/istio-cni/internal/testutil/testrelease"
 )
 
 // BenchmarkAdd gives each kind of whole-process ADD as a multiple of the baseline, from interleaved runs.
@@ -52,6 +53,28 @@ func BenchmarkAdd(b *testing.B) {
 	info, err := os.Stat(n.plugin)
 	n.Must(err)
 	b.ReportMetric(float64(info.Size())/1e6, "binary-MB")
+}
+
+// BenchmarkAgainstRelease gives a mesh pod's ADD as a multiple of the last release's, from interleaved
+// runs. Both plugins are installed by the working tree's agent, and ask it.
+func BenchmarkAgainstRelease(b *testing.B) {
+	const rounds = 201
+	n := newNode(b, testrelease.Build(b).Program("istio-cni"))
+	pod, plugins := n.pod("mesh", nil), [2]string{n.plugin, n.Path("bin/other-0")}
+	for backend, native := range map[string]bool{"iptables": false, "nftables": true} {
+		var times [2][]time.Duration
+		for round := range rounds {
+			for i := range plugins {
+				which := (i + round) % len(plugins)
+				cmd := n.add(pod, n.sandbox(), n.Path("run"), native)
+				cmd.Path = plugins[which]
+				times[which] = append(times[which], n.measure(cmd).wall)
+			}
+		}
+		b.ReportMetric(median(times[0])/median(times[1]), backend+"/release")
+	}
+	n.agent.WaitMetric(`istio_cni_plugin_adds_total{result="captured",step="agent"}`, 4*rounds)
+	b.ReportMetric(0, "ns/op")
 }
 
 // BenchmarkBurst starts a full node's worth of ADDs at once, and compares their CPU with that of the same ADDs one by one.

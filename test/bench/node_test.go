@@ -39,13 +39,17 @@ type node struct {
 	agentless string
 }
 
-func newNode(b *testing.B) *node {
+// newNode's agent installs the plugin, and any other programs into bin/other-0 and so on.
+func newNode(b *testing.B, others ...string) *node {
 	testenv.Root(b)
 	n := &node{Node: testagent.NewNode(b, testkube.Start(b)), b: b, agentless: b.TempDir(),
 		restore: testenv.Program(b, "iptables-nft-restore")}
 	// Nodes run the agent's copy, and a file that the linker has just written is slower to start.
 	n.plugin = n.Path("bin/" + netconf.Type)
 	n.Must(errors.Join(os.Remove(n.Path("image/"+netconf.Type)), os.Symlink(testenv.Build(b, "istio-cni"), n.Path("image/"+netconf.Type))))
+	for i, program := range others {
+		n.Must(os.Symlink(program, n.Path(fmt.Sprint("image/other-", i))))
+	}
 	n.agent = n.Start("REPAIR_ENABLED=false").WaitReady()
 	n.Must(os.WriteFile(n.agentless+"/"+netconf.KubeconfigFile, []byte(n.Read("run/"+netconf.KubeconfigFile)), 0o600))
 	return n

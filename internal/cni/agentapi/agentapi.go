@@ -48,7 +48,7 @@ type Report struct {
 	Result Result `json:"result"`
 	Reason string `json:"reason"`
 	Step   Step   `json:"step"`
-	// Backend is the podnet.Backend that holds a captured pod's rules.
+	// Backend is the netfilter.Backend that holds a captured pod's rules.
 	Backend string `json:"backend,omitempty"`
 	// HostBackend is the backend that the host gave a fresh pod. It is empty when something about the
 	// pod made the choice: rules that it already had, or a user namespace.
