@@ -12,12 +12,15 @@ import (
 	"github.com/mesh-capture/istio-cni/internal/cni/netconf"
 )
 
-// call is one invocation by the runtime.
+// call is one invocation of the plugin by the container runtime: what came on standard input and in the
+// CNI_* variables, parsed once, and the connection to the agent. The process handles one call and exits.
 type call struct {
+	// entry is the plugin's block in the CNI configuration.
 	entry      netconf.Entry
 	cniVersion string
+	// prevResult is the output of the plugins before this one, which ADD must pass on.
 	prevResult json.RawMessage
-	// annotations are the pod's, where the runtime sends them.
+	// annotations are the pod's. They are nil if the runtime does not send them.
 	annotations map[string]string
 	pod         agentapi.PodRef
 	netns       string

@@ -12,7 +12,8 @@ import (
 	"github.com/mesh-capture/istio-cni/internal/cni/netconf"
 )
 
-// maxLogBytes caps the log file and its one backup, which live in memory on most nodes.
+// maxLogBytes is the size at which the log file is rotated. It is small because the run directory is in
+// memory on most nodes.
 const maxLogBytes = 2 << 20
 
 // send hands the report to the agent, or else to the log file. Neither can fail the ADD.
@@ -43,6 +44,7 @@ func (c *call) send(report agentapi.Report) {
 	}
 }
 
+// appendCapped appends a line to a file and, if that fills it, renames it to path.1, the one backup.
 func appendCapped(path string, line []byte) error {
 	file, err := os.OpenFile(path, os.O_WRONLY|os.O_APPEND|os.O_CREATE|unix.O_NOFOLLOW, 0o600)
 	if err != nil {
@@ -52,11 +54,12 @@ func appendCapped(path string, line []byte) error {
 	if _, err := file.Write(line); err != nil {
 		return err
 	}
-	// Of the plugins that find it full, only one may rotate it, or the backup would be lost.
 	opened, err := file.Stat()
 	if err != nil || opened.Size() < maxLogBytes {
 		return err
 	}
+	// Several plugin processes may find it full at once. Only one may rotate it: a second would replace
+	// the backup with the new, nearly empty file.
 	if err := unix.Flock(int(file.Fd()), unix.LOCK_EX|unix.LOCK_NB); err != nil {
 		return err
 	}

@@ -15,20 +15,21 @@ import (
 	"github.com/mesh-capture/istio-cni/internal/remedy"
 )
 
-// stamp changes whenever a file does, so a program that was compared once is not read again.
-type stamp struct {
+// fingerprint is cheap to read and changes whenever a file does. It saves hashing an installed program
+// again on every Sync.
+type fingerprint struct {
 	inode   uint64
 	size    int64
 	changed unix.Timespec
 }
 
-func stampOf(path string) (stamp, bool) {
+func fingerprintOf(path string) (fingerprint, bool) {
 	var s unix.Stat_t
 	err := unix.Stat(path, &s)
-	return stamp{s.Ino, s.Size, s.Ctim}, err == nil
+	return fingerprint{s.Ino, s.Size, s.Ctim}, err == nil
 }
 
-// programs lists what the image ships.
+// programs lists the files in SourceDir, which must include the plugin.
 func (c Config) programs() ([]string, error) {
 	listing, err := os.ReadDir(c.SourceDir)
 	var names []string
@@ -47,6 +48,7 @@ func (c Config) programs() ([]string, error) {
 	return names, nil
 }
 
+// syncBinaries copies each of the image's programs to the node, unless the node has the same one.
 func (in *Installer) syncBinaries() error {
 	names, err := in.config.programs()
 	if err != nil {
@@ -54,7 +56,7 @@ func (in *Installer) syncBinaries() error {
 	}
 	for _, name := range names {
 		source, target := filepath.Join(in.config.SourceDir, name), filepath.Join(in.config.BinDir, name)
-		now, exists := stampOf(target)
+		now, exists := fingerprintOf(target)
 		if exists && now == in.verified[name] {
 			continue
 		}
@@ -89,7 +91,7 @@ func SameProgram(a, b string) bool {
 	return x != nil && bytes.Equal(x, y)
 }
 
-// digest is nil for a file that cannot be read.
+// digest returns a file's mode and the hash of its content, or nil if it cannot be read.
 func digest(path string) []byte {
 	f, err := os.Open(path)
 	if err != nil {

@@ -14,6 +14,7 @@ import (
 	"github.com/mesh-capture/istio-cni/internal/remedy"
 )
 
+// maxLinks is how many symbolic links in a row are followed before they are taken for a loop.
 const maxLinks = 16
 
 // ConfFile is a file of the configuration directory.
@@ -23,7 +24,8 @@ type ConfFile struct {
 	Path string
 }
 
-// ReadConfDir returns the files that a runtime considers, in its order: it uses the first.
+// ReadConfDir returns the files that a container runtime considers, sorted by name. The runtime uses the
+// first. A file that cannot be read is returned too, as conflist.Damaged.
 func (c Config) ReadConfDir() ([]ConfFile, error) {
 	listing, err := os.ReadDir(c.ConfDir)
 	if err != nil {
@@ -46,7 +48,8 @@ func (c Config) ReadConfDir() ([]ConfFile, error) {
 	return files, nil
 }
 
-// readThroughLinks follows links itself, because an absolute one is written in the node's terms.
+// readThroughLinks returns the path and content of the file that path leads to. It follows symbolic
+// links itself, because an absolute link names a path on the node, which this container mounts elsewhere.
 func (c Config) readThroughLinks(path string) (string, []byte, error) {
 	link := ""
 	for range maxLinks {
@@ -79,15 +82,17 @@ func (c Config) readThroughLinks(path string) (string, []byte, error) {
 // hostPath names a file of the configuration directory as the node's administrator knows it.
 func (c Config) hostPath(name string) string { return filepath.Join(c.HostConfDir, name) }
 
-// StandaloneName is the file that holds the entry when it is not chained.
+// StandaloneName is the file that holds the plugin's block when Chained is false.
 func (c Config) StandaloneName() string { return cmp.Or(c.ConfName, DefaultStandaloneName) }
 
-// Primary picks the file whose network the entry joins. The error says why there is none to join.
+// Primary picks the primary CNI's file, to whose network the plugin is added: the one that ConfName
+// names, or else the first that is not ours. The error says why there is no file to add it to.
 func (c Config) Primary(files []ConfFile) (ConfFile, error) {
 	others := slices.DeleteFunc(slices.Clone(files), ConfFile.Ours)
 	at := 0
 	if c.ConfName != "" {
-		if at = slices.IndexFunc(others, func(f ConfFile) bool { return f.Name == c.ConfName }); at < 0 {
+		at = slices.IndexFunc(others, func(f ConfFile) bool { return f.Name == c.ConfName })
+		if at < 0 { // the file may have another extension, such as .conflist for .conf
 			at = slices.IndexFunc(others, func(f ConfFile) bool { return conflist.Stem(f.Name) == conflist.Stem(c.ConfName) })
 		}
 		if at < 0 {

@@ -1,5 +1,10 @@
-// Package install keeps the plugin's binary, its kubeconfig and its entry in the CNI configuration on
-// a node, and takes them away again. It needs no API server.
+// Package install puts three things on a node, keeps them there, and removes them again: the plugin's
+// binary, its kubeconfig, and its block in the CNI configuration (a netconf.Entry). It needs no API server.
+//
+// The CNI configuration belongs to the primary CNI, the one that gives pods their network, which may
+// rewrite its file at any moment and takes no lock. So this package never loses a write of the primary
+// CNI's, and uninstalling gives back the same bytes. Package conflist works out the text of each file;
+// this package decides which files to change, and does the I/O.
 package install
 
 import (
@@ -10,10 +15,11 @@ import (
 	"github.com/mesh-capture/istio-cni/internal/cni/netconf"
 )
 
-// DefaultStandaloneName sorts after any primary's file, so that no runtime takes it for the pod network.
+// DefaultStandaloneName sorts after any primary CNI's file, so that no runtime takes it for the pod network.
 const DefaultStandaloneName = "YYY-istio-cni.conf"
 
-// Config is the wanted state of a node. Paths are as this process sees them, unless they say Host.
+// Config is the wanted state of a node. Paths are as this process sees them, inside its container,
+// unless the field's name starts with Host.
 type Config struct {
 	// SourceDir holds the programs to copy to BinDir.
 	SourceDir, BinDir string
@@ -23,10 +29,11 @@ type Config struct {
 
 	// ConfName is the file to edit or create; empty means the one that the runtime uses.
 	ConfName string
-	Chained  bool
-	// ConfMode is that of files that we create in ConfDir.
+	// Chained adds the plugin to the primary CNI's network. Otherwise it gets a file of its own, for Multus to use.
+	Chained bool
+	// ConfMode is the mode of the files that we create in ConfDir.
 	ConfMode fs.FileMode
-	// Entry also names the run directory.
+	// Entry is the plugin's block. Its RunDir is also where the kubeconfig and the lock are.
 	Entry netconf.Entry
 
 	// Server is the API server's URL.
@@ -36,7 +43,7 @@ type Config struct {
 	SkipTLSVerify     bool
 	KubeconfigMode    fs.FileMode
 
-	// Poll is the longest wait between two looks at the node.
+	// Poll is how often the node is checked when no file event arrives.
 	Poll time.Duration
 }
 
@@ -46,16 +53,18 @@ func (c Config) KubeconfigPath() string { return filepath.Join(c.Entry.RunDir, n
 // Stage is one part of an installation.
 type Stage int
 
-// The stages, in order. The entry comes last because the runtime acts on it at once.
+// The stages, in order. The plugin's block comes last because the runtime starts calling the plugin as
+// soon as it sees the block, and by then the binary and the kubeconfig must be there.
 const (
-	// StageWait is for when nothing failed, but something else must happen first.
+	// StageWait means that no write failed, but the installer is waiting for another program, as when
+	// the primary CNI has not yet written its file.
 	StageWait Stage = iota
 	StageBinaries
 	StageKubeconfig
 	StageEntry
 )
 
-// Status is the outcome of a look at the node.
+// Status is the outcome of one Sync.
 type Status struct {
 	// Err is nil when the node is as wanted.
 	Err error

@@ -14,29 +14,31 @@ import (
 )
 
 const (
-	// settleStep lets a writer that found a file by name, just before we displaced it, open it.
-	settleStep = 10 * time.Millisecond
-	// settleSteps bounds the wait for it to finish.
-	settleSteps = 25
+	// writerPollInterval is the pause before each check for writers. The first pause gives a program that
+	// looked the file up by name, just before we swapped it out, the time to open it.
+	writerPollInterval = 10 * time.Millisecond
+	// writerPolls is how many checks are made before we stop waiting for the writer to close the file.
+	writerPolls = 25
 )
 
-// errOvertaken means that the file's owner wrote it after we read it. Its write stands and ours does not.
-var errOvertaken = errors.New("the file's owner is writing it too")
+// errConcurrentWrite means that the file's owner wrote it after we read it. The owner's write
+// stands and ours does not, so the caller should read the file again and retry.
+var errConcurrentWrite = errors.New("the file's owner is writing it too")
 
-// version is a file at one moment.
-type version struct {
+// fileState is a file's content, mode and owner at one moment. Two can be compared with ==.
+type fileState struct {
 	data     string
 	mode     fs.FileMode
 	uid, gid int
 }
 
-func readVersion(path string) (version, error) {
+func readFileState(path string) (fileState, error) {
 	info, err := os.Lstat(path)
 	if err != nil {
-		return version{}, err
+		return fileState{}, err
 	}
 	stat := info.Sys().(*syscall.Stat_t)
-	v := version{mode: info.Mode(), uid: int(stat.Uid), gid: int(stat.Gid)}
+	v := fileState{mode: info.Mode(), uid: int(stat.Uid), gid: int(stat.Gid)}
 	if !info.Mode().IsRegular() {
 		return v, nil
 	}
@@ -45,12 +47,13 @@ func readVersion(path string) (version, error) {
 	return v, err
 }
 
-// edit changes another program's file from before to after, keeping its mode, owner and attributes.
-// The owner takes no lock, so we write and then look at what we displaced.
-func edit(path string, before, after []byte) error {
-	old, err := readVersion(path)
+// editOthersFile changes another program's file from before to after, keeping its mode, owner and attributes.
+// The file's owner takes no lock, so checking and then renaming could overwrite a write made in between.
+// Instead we swap our file in atomically, and then check that what came out is what we had read.
+func editOthersFile(path string, before, after []byte) error {
+	old, err := readFileState(path)
 	if errors.Is(err, fs.ErrNotExist) || err == nil && old.data != string(before) {
-		return errOvertaken
+		return errConcurrentWrite
 	} else if err != nil {
 		return err
 	}
@@ -72,41 +75,42 @@ func edit(path string, before, after []byte) error {
 	return syncDir(path)
 }
 
-// swapIn puts temp at path if path is still the expected version. What comes out instead is newer than
-// what went in, so it goes back, as the same inode in case its writer has it open.
-func swapIn(temp, path string, expected version) error {
-	placed, err := readVersion(temp)
+// swapIn exchanges temp with path, provided that path is still in the expected state. If the file that
+// comes out differs, its owner wrote it after we read it, so swapIn exchanges the two again and returns
+// errConcurrentWrite. An exchange, unlike a copy, restores the very inode that the owner may have open.
+func swapIn(temp, path string, expected fileState) error {
+	placed, err := readFileState(temp)
 	if err != nil {
 		return err
 	}
-	for outcome := error(nil); ; outcome = errOvertaken {
+	for outcome := error(nil); ; outcome = errConcurrentWrite {
 		switch err := unix.Renameat2(unix.AT_FDCWD, temp, unix.AT_FDCWD, path, unix.RENAME_EXCHANGE); {
 		case errors.Is(err, unix.ENOENT):
-			return errOvertaken
+			return errConcurrentWrite
 		case errors.Is(err, unix.EINVAL), errors.Is(err, unix.ENOSYS):
 			return renameIfUnchanged(temp, path, expected)
 		case err != nil:
 			return writeError(path, err)
 		}
-		settle(temp)
-		displaced, err := readVersion(temp)
+		waitForWriters(temp)
+		displaced, err := readFileState(temp)
 		if err != nil {
 			return err
 		}
 		if displaced == expected {
 			return outcome
 		}
-		if now, err := readVersion(path); err != nil || now != placed {
-			return errOvertaken // the owner has written once more, so what we displaced is out of date too
+		if now, err := readFileState(path); err != nil || now != placed {
+			return errConcurrentWrite // the owner has written once more, so what we displaced is out of date too
 		}
 		expected, placed = placed, displaced
 	}
 }
 
 // renameIfUnchanged is the best that a file system without RENAME_EXCHANGE allows.
-func renameIfUnchanged(temp, path string, expected version) error {
-	if now, err := readVersion(path); err != nil || now != expected {
-		return errOvertaken
+func renameIfUnchanged(temp, path string, expected fileState) error {
+	if now, err := readFileState(path); err != nil || now != expected {
+		return errConcurrentWrite
 	}
 	if err := os.Rename(temp, path); err != nil {
 		return writeError(path, err)
@@ -114,10 +118,11 @@ func renameIfUnchanged(temp, path string, expected version) error {
 	return nil
 }
 
-// settle waits until nobody has the file open for writing, which is when the kernel grants a read lease.
-func settle(path string) {
-	for range settleSteps {
-		time.Sleep(settleStep)
+// waitForWriters waits, for a bounded time, until nobody has the file open for writing. It finds that
+// out by asking for a read lease, which the kernel refuses while there is a writer.
+func waitForWriters(path string) {
+	for range writerPolls {
+		time.Sleep(writerPollInterval)
 		fd, err := unix.Open(path, unix.O_RDONLY|unix.O_NONBLOCK|unix.O_CLOEXEC, 0)
 		if err != nil {
 			return
@@ -131,7 +136,7 @@ func settle(path string) {
 }
 
 // overwrite edits in place, the only way to keep a file's owner without CAP_CHOWN, which Istio's chart
-// does not grant. The space is claimed first, so that a full disk changes nothing.
+// does not grant. The space is allocated first, so that a full disk changes nothing.
 func overwrite(path string, before, after []byte) error {
 	f, err := os.OpenFile(path, os.O_RDWR, 0)
 	if err != nil {
@@ -142,7 +147,7 @@ func overwrite(path string, before, after []byte) error {
 		return writeError(path, err)
 	}
 	if now, err := io.ReadAll(f); err != nil || !bytes.Equal(now, before) {
-		return errOvertaken
+		return errConcurrentWrite
 	}
 	// Padded with spaces, the file is valid JSON before it is cut to length as well as after.
 	padded := string(after) + strings.Repeat(" ", max(0, len(before)-len(after)))
@@ -152,7 +157,8 @@ func overwrite(path string, before, after []byte) error {
 	return errors.Join(f.Truncate(int64(len(after))), f.Sync())
 }
 
-// copyAttributes carries over an SELinux label or an ACL. Where it may not, the directory's default applies.
+// copyAttributes copies extended attributes, such as an SELinux label or an ACL. Where that is not
+// permitted, the new file keeps the directory's defaults.
 func copyAttributes(from string, to *os.File) {
 	names, value := make([]byte, 4096), make([]byte, 4096)
 	n, err := unix.Listxattr(from, names)

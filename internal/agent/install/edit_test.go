@@ -15,7 +15,7 @@ import (
 	"github.com/mesh-capture/istio-cni/internal/testutil/testenv"
 )
 
-var ownersWays = map[string]func(path, text string) error{
+var waysToWrite = map[string]func(path, text string) error{
 	"in place": func(path, text string) error { return os.WriteFile(path, []byte(text), 0o644) },
 	"by rename": func(path, text string) error {
 		return errors.Join(os.WriteFile(path+".new", []byte(text), 0o644), os.Rename(path+".new", path))
@@ -23,7 +23,7 @@ var ownersWays = map[string]func(path, text string) error{
 }
 
 func TestTheOwnersLastWriteSurvives(t *testing.T) {
-	for way, write := range ownersWays {
+	for way, write := range waysToWrite {
 		t.Run(way, func(t *testing.T) {
 			t.Parallel()
 			n := newNode(t, "")
@@ -33,7 +33,7 @@ func TestTheOwnersLastWriteSurvives(t *testing.T) {
 				name := fmt.Sprint("net", i)
 				n.must(write(n.conf("10-a.conflist"), listNamed(name)))
 				// The pauses straddle the moment at which the installer answers a write.
-				time.Sleep(time.Duration(random.Int64N(int64(2 * gather))))
+				time.Sleep(time.Duration(random.Int64N(int64(2 * debounce))))
 				if i%5 == 4 {
 					n.loads(name + " 1.0.0: ptp istio-cni")
 				}
@@ -45,9 +45,9 @@ func TestTheOwnersLastWriteSurvives(t *testing.T) {
 // swapAround reads a file, lets its owner act, and only then swaps our version in.
 func swapAround(n *node, path string, owner func()) error {
 	n.write(path, "old")
-	old, err := readVersion(path)
+	old, err := readFileState(path)
 	n.must(err)
-	n.write(path+".ours", "old with the entry")
+	n.write(path+".ours", "old with the plugin")
 	owner()
 	return swapIn(path+".ours", path, old)
 }
@@ -55,12 +55,12 @@ func swapAround(n *node, path string, owner func()) error {
 func TestAWriteBetweenOurReadAndOurRenameSurvives(t *testing.T) {
 	n := newNode(t, "")
 	path := n.conf("a")
-	for way, write := range ownersWays {
-		if err := swapAround(n, path, func() { n.must(write(path, "new")) }); !errors.Is(err, errOvertaken) || read(path) != "new" {
+	for way, write := range waysToWrite {
+		if err := swapAround(n, path, func() { n.must(write(path, "new")) }); !errors.Is(err, errConcurrentWrite) || read(path) != "new" {
 			t.Errorf("%s: got %q, %v", way, read(path), err)
 		}
 	}
-	if err := swapAround(n, path, func() { n.must(os.Remove(path)) }); !errors.Is(err, errOvertaken) || read(path) != "" {
+	if err := swapAround(n, path, func() { n.must(os.Remove(path)) }); !errors.Is(err, errConcurrentWrite) || read(path) != "" {
 		t.Errorf("a deleted file came back as %q, %v", read(path), err)
 	}
 }
@@ -80,19 +80,19 @@ func TestAWriteToTheFileThatWeDisplacedSurvives(t *testing.T) {
 			written <- errors.Join(err, open.Close())
 		}()
 	})
-	if err := errors.Join(<-written, err); !errors.Is(err, errOvertaken) || read(path) != "new" {
+	if err := errors.Join(<-written, err); !errors.Is(err, errConcurrentWrite) || read(path) != "new" {
 		t.Errorf("got %q, %v", read(path), err)
 	}
 }
 
-// ownThread gives the test a thread that dies with it, so that it can change the thread's mounts and capabilities.
-func ownThread(t *testing.T) {
+// useOwnThread gives the test a thread that dies with it, so that it can change the thread's mounts and capabilities.
+func useOwnThread(t *testing.T) {
 	testenv.Root(t)
 	runtime.LockOSThread()
 }
 
 func TestTheOwnerIsKeptWithoutCapChown(t *testing.T) {
-	ownThread(t)
+	useOwnThread(t)
 	n := newNode(t, "calico")
 	n.must(os.Chown(n.conf("10-calico.conflist"), 1234, 5678))
 	before, network := n.snapshot(), n.loaded()
@@ -106,9 +106,9 @@ func TestTheOwnerIsKeptWithoutCapChown(t *testing.T) {
 }
 
 func TestABadDiskLeavesTheOldFilesWhole(t *testing.T) {
-	for fault, want := range map[string][]string{
-		"full":      {"no space left on device", "nothing was changed", "free some space"},
-		"read-only": {"read-only file system", "nothing was changed", "mount it writable"},
+	for fault, want := range map[string]struct{ cause, remedy string }{
+		"full":      {"no space left on device", "free some space"},
+		"read-only": {"read-only file system", "mount it writable"},
 	} {
 		for stage, fileOf := range map[Stage]func(*node) (dir, name string){
 			StageBinaries:   func(n *node) (string, string) { return n.BinDir, "istio-cni" },
@@ -116,7 +116,7 @@ func TestABadDiskLeavesTheOldFilesWhole(t *testing.T) {
 			StageEntry:      func(n *node) (string, string) { return n.ConfDir, "10-a.conflist" },
 		} {
 			t.Run(fmt.Sprint(fault, " at stage ", stage), func(t *testing.T) {
-				ownThread(t)
+				useOwnThread(t)
 				n := newNode(t, "")
 				dir, name := fileOf(n)
 				n.must(unix.Unshare(unix.CLONE_NEWNS))
@@ -136,7 +136,8 @@ func TestABadDiskLeavesTheOldFilesWhole(t *testing.T) {
 
 				in := n.installer()
 				status := in.Sync()
-				wantError(t, status.Err, append(want, dir+"/"+name+":")...)
+				wantError(t, status.Err, dir+"/"+name+":", want.cause, "nothing was changed")
+				wantRemedy(t, status.Err, want.remedy)
 				if status.Stage != stage || read(dir+"/"+name) != old || read(n.conf("10-a.conflist")) != old {
 					t.Errorf("got stage %d and %q, want the old files", status.Stage, read(dir+"/"+name))
 				}

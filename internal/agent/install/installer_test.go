@@ -6,9 +6,11 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"sync/atomic"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/fsnotify/fsnotify"
@@ -16,11 +18,11 @@ import (
 	"k8s.io/client-go/tools/clientcmd"
 )
 
-func TestFileEventsAloneMendTheNode(t *testing.T) {
+func TestFileEventsAloneFixTheNode(t *testing.T) {
 	t.Parallel()
 	n := newNode(t, "")
 	problem := n.run()
-	n.eventually("it waits for a primary", func() bool { return strings.Contains(problem(), "waiting for the primary CNI") })
+	n.eventually("it waits for a primary CNI", func() bool { return strings.Contains(problem(), "waiting for the primary CNI") })
 	path, binary := n.conf("10-a.conflist"), n.BinDir+"/istio-cni"
 	n.write(path, listNamed("a"))
 	n.loads("a 1.0.0: ptp istio-cni")
@@ -34,13 +36,13 @@ func TestFileEventsAloneMendTheNode(t *testing.T) {
 		"a binary that cannot run":  {binary, func(p string) error { return os.Chmod(p, 0o644) }},
 		"a deleted kubeconfig":      {n.KubeconfigPath(), os.Remove},
 		"an open kubeconfig":        {n.KubeconfigPath(), func(p string) error { return os.Chmod(p, 0o644) }},
-		"an edited entry": {path, func(p string) error {
+		"an edited block": {path, func(p string) error {
 			return os.WriteFile(p, []byte(strings.Replace(read(p), `"info"`, `7`, 1)), 0o644)
 		}},
 	} {
-		good, err := readVersion(tc.path)
+		good, err := readFileState(tc.path)
 		n.must(errors.Join(err, tc.damage(tc.path)))
-		n.eventually(what+" is put right", func() bool { now, _ := readVersion(tc.path); return now == good })
+		n.eventually(what+" is put right", func() bool { now, _ := readFileState(tc.path); return now == good })
 	}
 
 	// The kubelet rotates a token by switching a link to a new folder.
@@ -52,8 +54,8 @@ func TestFileEventsAloneMendTheNode(t *testing.T) {
 
 	n.write(n.conf("05-b.conflist"), listNamed("b"))
 	n.loads("b 1.0.0: ptp istio-cni")
-	if !strings.Contains(read(path), "istio-cni") {
-		t.Error("the file that stopped being first lost its entry")
+	if got := networkIn(path, read(path)); got != "a 1.0.0: ptp istio-cni" {
+		t.Errorf("the file that stopped being first now holds %q, want it to keep the plugin", got)
 	}
 	n.write(n.conf("01-c.conflist"), "{")
 	n.eventually("it says that the first file is damaged", func() bool { return strings.Contains(problem(), "01-c.conflist") })
@@ -61,13 +63,13 @@ func TestFileEventsAloneMendTheNode(t *testing.T) {
 	n.eventually("it is ready again", func() bool { return problem() == "" })
 }
 
-func TestThePollMendsTheNodeWithoutInotify(t *testing.T) {
+func TestThePollFixesTheNodeWithoutInotify(t *testing.T) {
 	newNotifier = func() (*fsnotify.Watcher, error) { return nil, unix.EMFILE }
 	t.Cleanup(func() { newNotifier = fsnotify.NewWatcher })
 	n := newNode(t, "")
 	n.Poll = 20 * time.Millisecond
 	problem := n.run()
-	n.eventually("it waits for a primary", func() bool { return strings.Contains(problem(), "waiting") })
+	n.eventually("it waits for a primary CNI", func() bool { return strings.Contains(problem(), "waiting") })
 	n.write(n.conf("10-a.conflist"), listNamed("a"))
 	n.loads("a 1.0.0: ptp istio-cni")
 }
@@ -107,7 +109,7 @@ func TestKubeconfig(t *testing.T) {
 	}
 }
 
-func TestTheEntryWaitsForWhatItNeeds(t *testing.T) {
+func TestThePluginIsNotChainedUntilItsBinaryAndKubeconfigAreThere(t *testing.T) {
 	for stage, missing := range map[Stage]func(*node) string{
 		StageBinaries:   func(n *node) string { return n.SourceDir + "/istio-cni" },
 		StageKubeconfig: func(n *node) string { return n.TokenFile },
@@ -122,12 +124,12 @@ func TestTheEntryWaitsForWhatItNeeds(t *testing.T) {
 	}
 }
 
-func TestOnlyOurLeftoversAreRemoved(t *testing.T) {
+func TestOnlyOurTempFilesAreRemoved(t *testing.T) {
 	n := newNode(t, "damaged-empty")
 	before := n.snapshot()
 	n.write(n.conf("10-flannel.conflist.tmp.42.istio-cni"), "")
 	n.write(n.BinDir+"/istio-cni.tmp.42", "")
-	removeLeftovers(n.Config)
+	removeTempFiles(n.Config)
 	n.unchangedSince(before)
 	if left, _ := os.ReadDir(n.BinDir); len(left) > 0 {
 		t.Errorf("left %v", left)
@@ -140,46 +142,72 @@ func TestItBacksOffFromAnOwnerThatReverts(t *testing.T) {
 	path := n.conf("05-cilium.conflist")
 	original, network := read(path), n.loaded()
 	problem := n.run()
-	reverts := 0
-	revert := func() {
-		if strings.Contains(read(path), "istio-cni") {
-			reverts++
+	n.eventually("it names Cilium's setting", func() bool {
+		if read(path) != original {
 			n.write(path, original)
 		}
-	}
-	n.eventually("it names Cilium's setting", func() bool { revert(); return strings.Contains(problem(), "cni.exclusive=false") })
-	reverts = 0
-	start := time.Now()
-	n.eventually("two seconds pass", func() bool { revert(); return time.Since(start) > 2*time.Second })
-	if most := 3 + int(time.Since(start)/time.Second); reverts > most {
-		t.Errorf("it wrote %d more times, want at most %d", reverts, most)
-	}
+		return strings.Contains(problem(), "cni.exclusive=false")
+	})
 	n.eventually("it is ready once the owner stops", func() bool { return problem() == "" })
 	n.loads(network + " istio-cni")
 }
 
-func TestContest(t *testing.T) {
-	var c contest
+func TestWritesSlowDownWhileEachIsReverted(t *testing.T) {
+	n := newNode(t, "cilium")
+	path := n.conf("05-cilium.conflist")
+	original := read(path)
+	// The files are real, but the clock moves only when the installer or the test sleeps.
+	synctest.Test(t, func(t *testing.T) {
+		in := n.installer()
+		var pauses []time.Duration
+		for range revertLimit + 8 {
+			var pause time.Duration
+			if status := in.Sync(); !status.Wrote {
+				wantRemedy(t, status.Err, "cni.exclusive=false")
+				pause = in.nextSync
+				time.Sleep(pause - time.Millisecond)
+				if in.Sync().Wrote {
+					t.Fatalf("it wrote before its pause of %v was over", pause)
+				}
+				time.Sleep(time.Millisecond)
+				in.Sync()
+			}
+			if read(path) == original {
+				t.Fatalf("it did not write after a pause of %v", pause)
+			}
+			pauses = append(pauses, pause)
+			n.write(path, original)
+		}
+		const s = time.Second
+		want := append(make([]time.Duration, revertLimit), s/2, s, 2*s, 4*s, 8*s, 16*s, 30*s, 30*s)
+		if !slices.Equal(pauses, want) {
+			t.Errorf("the pauses before each write were %v, want %v", pauses, want)
+		}
+	})
+}
+
+func TestOnlyQuickRevertsToTheSameContentCauseABackoff(t *testing.T) {
+	var b revertBackoff
 	now := time.Unix(1e9, 0)
-	lose := func(after time.Duration, text string) time.Duration {
-		c.wrote(now)
-		now = now.Add(after)
-		return c.pause(now, []byte(text))
+	revertAfter := func(delay time.Duration) time.Duration {
+		b.recordWrite(now)
+		now = now.Add(delay)
+		return b.recordMissing(now, []byte("the same configuration"))
 	}
-	for range 3 * contestLosses {
-		if lose(survival, "same") > 0 {
-			t.Fatal("an owner that rewrites its file now and then is no rival")
+	for range 3 * revertLimit {
+		if revertAfter(retryWindow) > 0 {
+			t.Fatal("an owner that rewrites its file only now and then caused a pause")
 		}
 	}
 	var pause time.Duration
 	for range 100 {
-		pause = lose(0, "same")
+		pause = revertAfter(0)
 	}
 	if pause != longestPause {
 		t.Errorf("got a pause of %v, want %v", pause, longestPause)
 	}
-	if c.pause(now, []byte("a new configuration")) > 0 {
-		t.Error("a new configuration had to wait for its entry")
+	if b.recordMissing(now, []byte("a new configuration")) > 0 {
+		t.Error("a new configuration had to wait for the plugin's block")
 	}
 }
 

@@ -13,13 +13,15 @@ import (
 )
 
 const (
-	lockRetry = 50 * time.Millisecond
-	// dismissalFile, in the run directory, asks the running agent to let go of the node.
-	dismissalFile = "uninstalling"
+	lockRetryInterval = 50 * time.Millisecond
+	// uninstallRequestFile is created in the run directory by `install-cni uninstall`, to ask the running
+	// agent to stop installing and release the lock.
+	uninstallRequestFile = "uninstalling"
 )
 
-// Lock waits until no other process may write the node's files, calling waiting before each retry.
-// It locks the run directory itself, which outlasts the deletion of anything in it.
+// Lock takes the lock that lets one process at a time write the node's files. While another process
+// holds it, Lock calls waiting and retries. The lock is on the run directory itself, because a lock file
+// could be deleted, and then two processes would each hold a lock of their own.
 func Lock(ctx context.Context, runDir string, waiting func()) (io.Closer, error) {
 	if err := os.MkdirAll(runDir, 0o750); err != nil {
 		return nil, writeError(runDir, err)
@@ -35,7 +37,7 @@ func Lock(ctx context.Context, runDir string, waiting func()) (io.Closer, error)
 		if errors.Is(err, unix.EWOULDBLOCK) {
 			waiting()
 			select {
-			case <-time.After(lockRetry):
+			case <-time.After(lockRetryInterval):
 				continue
 			case <-ctx.Done():
 				err = ctx.Err()
@@ -46,13 +48,13 @@ func Lock(ctx context.Context, runDir string, waiting func()) (io.Closer, error)
 	}
 }
 
-func dismiss(runDir string) error {
-	return os.WriteFile(filepath.Join(runDir, dismissalFile), nil, 0o600)
+func requestUninstall(runDir string) error {
+	return os.WriteFile(filepath.Join(runDir, uninstallRequestFile), nil, 0o600)
 }
 
-func dismissed(runDir string) bool {
-	_, err := os.Lstat(filepath.Join(runDir, dismissalFile))
+func uninstallRequested(runDir string) bool {
+	_, err := os.Lstat(filepath.Join(runDir, uninstallRequestFile))
 	return err == nil
 }
 
-func withdrawDismissal(runDir string) { os.Remove(filepath.Join(runDir, dismissalFile)) }
+func clearUninstallRequest(runDir string) { os.Remove(filepath.Join(runDir, uninstallRequestFile)) }

@@ -16,6 +16,7 @@ import (
 	"github.com/google/go-cmp/cmp"
 
 	"github.com/mesh-capture/istio-cni/internal/cni/netconf"
+	"github.com/mesh-capture/istio-cni/internal/remedy"
 )
 
 // node is a set of directories that stand for a node's and an image's.
@@ -80,7 +81,7 @@ func (n *node) uninstall() {
 	n.must(Uninstall(n.Config, false, func(string) {}))
 }
 
-// run keeps the node until the test ends, and returns the latest problem, which is empty when ready.
+// run runs an Installer until the test ends. It returns a function that gives the latest Sync's error, or "".
 func (n *node) run() (problem func() string) {
 	var latest atomic.Pointer[Status]
 	latest.Store(&Status{Err: context.Canceled})
@@ -108,7 +109,7 @@ func (n *node) eventually(what string, holds func() bool) {
 func (n *node) snapshot() map[string]string {
 	files := map[string]string{}
 	n.must(filepath.WalkDir(n.ConfDir, func(path string, _ fs.DirEntry, err error) error {
-		v, _ := readVersion(path)
+		v, _ := readFileState(path)
 		link, _ := os.Readlink(path)
 		files[strings.TrimPrefix(path, n.ConfDir)] = fmt.Sprintf("%v %d:%d %s%s", v.mode, v.uid, v.gid, link, v.data)
 		return err
@@ -129,8 +130,12 @@ func (n *node) loaded() string {
 	if len(names) == 0 {
 		return "nothing"
 	}
-	text := read(names[0])
-	if filepath.Ext(names[0]) != ".conflist" {
+	return networkIn(names[0], read(names[0]))
+}
+
+// networkIn describes the network that a runtime would load from a file of this name and text.
+func networkIn(name, text string) string {
+	if filepath.Ext(name) != ".conflist" {
 		conf, err := libcni.NetworkPluginConfFromBytes([]byte(text))
 		if err != nil {
 			return err.Error()
@@ -151,6 +156,17 @@ func (n *node) loaded() string {
 func (n *node) loads(want string) {
 	n.t.Helper()
 	n.eventually("the runtime loads "+want, func() bool { return n.loaded() == want })
+}
+
+// wantRemedy checks that an error carries a remedy with the phrase, apart from its cause.
+func wantRemedy(t *testing.T, err error, phrase string) {
+	t.Helper()
+	if err == nil {
+		t.Fatalf("got no error, want one with the remedy %q", phrase)
+	}
+	if cause, advice := remedy.Split(err); !strings.Contains(advice, phrase) || strings.Contains(cause, phrase) {
+		t.Errorf("got the cause %q and the remedy %q, want %q in the remedy alone", cause, advice, phrase)
+	}
 }
 
 func wantError(t *testing.T, err error, parts ...string) {

@@ -64,7 +64,7 @@ func TestEveryRealShapeInstallsAndUninstalls(t *testing.T) {
 
 			n.Chained = false
 			n.install()
-			if got := n.loaded(); got != network || !strings.Contains(read(n.conf(DefaultStandaloneName)), `"type": "istio-cni"`) {
+			if got := n.loaded(); got != network || networkIn(DefaultStandaloneName, read(n.conf(DefaultStandaloneName))) != "istio-cni 0.3.1: istio-cni" {
 				t.Errorf("standalone: the runtime loads %q, want %q beside our file: %v", got, network, n.snapshot())
 			}
 			n.uninstall()
@@ -92,9 +92,10 @@ func TestALinkStaysALink(t *testing.T) {
 			n.write(n.conf("real/list"), listNamed("one"))
 			n.must(os.Symlink(link, n.conf("10-a.conflist")))
 			before := n.snapshot()
+			target := func() string { return networkIn("10-a.conflist", read(n.conf("real/list"))) }
 			n.install()
-			if got, _ := os.Readlink(n.conf("10-a.conflist")); got != link || !strings.Contains(read(n.conf("real/list")), "istio-cni") {
-				t.Errorf("want the entry in the link's target: %v", n.snapshot())
+			if got, _ := os.Readlink(n.conf("10-a.conflist")); got != link || target() != "one 1.0.0: ptp istio-cni" {
+				t.Errorf("want the plugin in the link's target: %v", n.snapshot())
 			}
 			n.uninstall()
 			n.unchangedSince(before)
@@ -102,7 +103,7 @@ func TestALinkStaysALink(t *testing.T) {
 			problem := n.run()
 			n.eventually("ready", func() bool { return problem() == "" })
 			n.write(n.conf("real/list"), listNamed("two"))
-			n.eventually("the rewritten target has the entry", func() bool { return strings.Contains(read(n.conf("real/list")), "istio-cni") })
+			n.eventually("the rewritten target has the plugin", func() bool { return target() == "two 1.0.0: ptp istio-cni" })
 		})
 	}
 }
@@ -124,13 +125,15 @@ func TestWhatCannotBeReadIsLeftAlone(t *testing.T) {
 func TestNamedFile(t *testing.T) {
 	n := newNode(t, "multus-thick")
 	n.ConfName = "20-missing.conflist"
-	wantError(t, n.installer().Sync().Err, "waiting", "20-missing.conflist")
+	missing := n.installer().Sync().Err
+	wantError(t, missing, "waiting", "20-missing.conflist")
+	wantRemedy(t, missing, "correct or clear cniConfFileName")
 
 	n.ConfName = "10-calico.conf"
 	in := n.installer()
 	n.must(in.Sync().Err)
-	if !strings.Contains(read(n.conf("10-calico.conflist")), "istio-cni") || !strings.Contains(in.warned, "the runtime uses 00-multus.conf") {
-		t.Errorf("want the entry in the file of the same stem, and a warning; warned %q", in.warned)
+	if !strings.HasSuffix(networkIn("10-calico.conflist", read(n.conf("10-calico.conflist"))), " istio-cni") || !strings.Contains(in.lastWarning, "the runtime uses 00-multus.conf") {
+		t.Errorf("want the plugin in the file of the same stem, and a warning; lastWarning %q", in.lastWarning)
 	}
 }
 
@@ -138,11 +141,18 @@ func TestStandaloneNeverOverwritesAnothersFile(t *testing.T) {
 	n := newNode(t, "flannel")
 	n.Chained, n.ConfName = false, "10-flannel.conflist"
 	before := n.snapshot()
-	wantError(t, n.installer().Sync().Err, "10-flannel.conflist", "not ours")
+	taken := n.installer().Sync().Err
+	wantError(t, taken, "10-flannel.conflist", "not ours")
+	wantRemedy(t, taken, "set chained=true")
 	n.unchangedSince(before)
+
+	network := n.loaded()
+	n.Chained = true
+	n.install()
+	n.loads(network + " istio-cni")
 }
 
-func TestStandaloneNeedsNoPrimaryAndMendsItsFile(t *testing.T) {
+func TestStandaloneNeedsNoPrimaryCNIAndFixesItsFile(t *testing.T) {
 	n := newNode(t, "")
 	n.Chained, n.ConfName, n.ConfMode = false, "istio-cni.conf", 0o640
 	n.install()
@@ -195,8 +205,16 @@ func TestUninstallKeepsWhatADamagedFileMayNeed(t *testing.T) {
 	n.install()
 	path := n.conf("10-flannel.conflist")
 	n.write(path, read(path)+"}")
-	wantError(t, Uninstall(n.Config, true, func(string) {}), "10-flannel.conflist", "mend or remove it")
+	err := Uninstall(n.Config, true, func(string) {})
+	wantError(t, err, "10-flannel.conflist")
+	wantRemedy(t, err, "or remove it, then run install-cni uninstall")
 	if read(n.BinDir+"/istio-cni") == "" {
 		t.Error("the binary went while a file still names it")
+	}
+
+	n.must(os.Remove(path))
+	n.must(Uninstall(n.Config, true, func(string) {}))
+	if read(n.BinDir+"/istio-cni") != "" {
+		t.Error("the binary is still there after the remedy was followed")
 	}
 }

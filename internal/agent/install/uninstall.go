@@ -20,15 +20,15 @@ func Evict(ctx context.Context, c Config) (io.Closer, error) {
 	// An agent without inotify sees the request at its next poll.
 	ctx, cancel := context.WithTimeout(ctx, c.Poll+10*time.Second)
 	defer cancel()
-	defer withdrawDismissal(c.Entry.RunDir)
-	var asking error
+	defer clearUninstallRequest(c.Entry.RunDir)
+	var requestErr error
 	lock, err := Lock(ctx, c.Entry.RunDir, func() {
-		if !dismissed(c.Entry.RunDir) {
-			asking = dismiss(c.Entry.RunDir)
+		if !uninstallRequested(c.Entry.RunDir) {
+			requestErr = requestUninstall(c.Entry.RunDir)
 		}
 	})
 	if errors.Is(err, context.DeadlineExceeded) {
-		return nil, errors.Join(remedy.Wrap(fmt.Errorf("the node's agent does not let go of %s", c.Entry.RunDir), "stop it and run this again"), asking)
+		return nil, errors.Join(remedy.Wrap(fmt.Errorf("the node's agent does not let go of %s", c.Entry.RunDir), "stop it and run this again"), requestErr)
 	}
 	return lock, err
 }
@@ -37,15 +37,16 @@ func Evict(ctx context.Context, c Config) (io.Closer, error) {
 // for each file that it changes. The binary stays unless purge is set, because runtimes call it to
 // delete the pods that it added. The caller holds the Lock.
 func Uninstall(c Config, purge bool, done func(what string)) error {
-	removeLeftovers(c)
+	removeTempFiles(c)
 	var err error
-	for range attempts {
-		if err = c.removeEntries(done); !errors.Is(err, errOvertaken) {
+	for range maxAttempts {
+		err = c.removeEntries(done)
+		if !errors.Is(err, errConcurrentWrite) {
 			break
 		}
 	}
 	if err != nil {
-		return err // an entry without its binary or credential would stop pods
+		return err // a block that is left without its binary or kubeconfig would stop pods from starting
 	}
 	paths := []string{c.KubeconfigPath(), filepath.Join(c.Entry.RunDir, agentapi.SocketFile)}
 	if purge {
@@ -62,6 +63,8 @@ func Uninstall(c Config, purge bool, done func(what string)) error {
 	return nil
 }
 
+// removeEntries takes the plugin's block out of every file. It fails if a file that it cannot parse
+// mentions the plugin, since a runtime may still be using what that file said before.
 func (c Config) removeEntries(done func(what string)) error {
 	files, err := c.ReadConfDir()
 	if err != nil {
@@ -72,7 +75,7 @@ func (c Config) removeEntries(done func(what string)) error {
 		if err := c.apply(ch); err != nil {
 			errs = append(errs, fmt.Errorf("%s: %w", filepath.Join(c.ConfDir, ch.name), err))
 		} else {
-			done(ch.what + " " + filepath.Join(c.ConfDir, ch.name))
+			done(ch.description + " " + filepath.Join(c.ConfDir, ch.name))
 		}
 	}
 	for _, f := range files {

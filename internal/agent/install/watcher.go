@@ -15,7 +15,8 @@ import (
 	"github.com/mesh-capture/istio-cni/internal/cni/netconf"
 )
 
-// watcher wakes the installer when a directory that it reads or writes changes.
+// watcher wakes the installer when a directory that it reads or writes changes. It only makes the
+// installer quicker: where inotify is not to be had, it warns once, and the periodic poll does the work.
 type watcher struct {
 	log *slog.Logger
 	// notify is nil on a node that has run out of inotify instances.
@@ -25,7 +26,8 @@ type watcher struct {
 	warned  bool
 }
 
-// newNotifier is replaced by a test, since the limit on instances is the whole machine's.
+// newNotifier is a variable so that a test can make it fail. Really using up the inotify instances
+// would affect the whole machine.
 var newNotifier = fsnotify.NewWatcher
 
 func newWatcher(log *slog.Logger) *watcher {
@@ -35,22 +37,23 @@ func newWatcher(log *slog.Logger) *watcher {
 		w.warn(err)
 		return w
 	}
-	go w.forward()
+	go w.forwardEvents()
 	return w
 }
 
-func (w *watcher) forward() {
+func (w *watcher) forwardEvents() {
 	for {
 		select {
 		case event, open := <-w.notify.Events:
 			if !open {
 				return
 			}
-			// Without this a write that keeps failing would keep waking us.
+			// Ignore our own temporary files, or a write that keeps failing would keep waking us, and the
+			// plugin's log, which changes with every pod.
 			if tempName.MatchString(event.Name) || strings.HasPrefix(filepath.Base(event.Name), netconf.LogFile) {
 				continue
 			}
-		case _, open := <-w.notify.Errors: // events were lost
+		case _, open := <-w.notify.Errors: // events were lost, so anything may have changed
 			if !open {
 				return
 			}
@@ -69,8 +72,9 @@ func (w *watcher) warn(err error) {
 	w.warned = true
 }
 
-// follow watches the directories that matter now, and reports whether that added one.
-func (w *watcher) follow(c Config, files []ConfFile) bool {
+// watchDirs watches the configured directories, and those that files' symbolic links lead to. It reports
+// whether any of them was not being watched before.
+func (w *watcher) watchDirs(c Config, files []ConfFile) bool {
 	if w.notify == nil {
 		return false
 	}
@@ -80,7 +84,8 @@ func (w *watcher) follow(c Config, files []ConfFile) bool {
 	}
 	watched := w.notify.WatchList()
 	for _, dir := range dirs {
-		if dir = filepath.Clean(dir); !slices.Contains(watched, dir) {
+		dir = filepath.Clean(dir)
+		if !slices.Contains(watched, dir) {
 			if err := w.notify.Add(dir); err != nil && !errors.Is(err, fs.ErrNotExist) {
 				w.warn(err)
 			}
@@ -89,12 +94,13 @@ func (w *watcher) follow(c Config, files []ConfFile) bool {
 	return len(w.notify.WatchList()) > len(watched)
 }
 
-func (w *watcher) wait(ctx context.Context, longest time.Duration) {
+// wait returns when a watched directory changes, the timeout passes or ctx ends.
+func (w *watcher) wait(ctx context.Context, timeout time.Duration) {
 	select {
 	case <-ctx.Done():
-	case <-time.After(longest):
+	case <-time.After(timeout):
 	case <-w.changed:
-		time.Sleep(gather)
+		time.Sleep(debounce)
 	}
 }
 

@@ -16,11 +16,12 @@ import (
 	"github.com/mesh-capture/istio-cni/internal/remedy"
 )
 
-// tempName matches what writeTemp makes. The extension hides it from runtimes, and the last part tells
-// it from the temporary files of the directory's other writers.
+// tempName matches the files that writeTemp makes. Runtimes ignore their extension, which also tells
+// them apart from the temporary files of the directory's other writers.
 var tempName = regexp.MustCompile(`\.tmp\.\d+\.istio-cni$`)
 
-// writeTemp writes a complete, synced file beside path, and returns its name. prepare may be nil.
+// writeTemp writes a complete, synced file beside path, and returns its name. If prepare is not nil, it
+// is called on the file before the sync.
 func writeTemp(path string, content io.Reader, mode fs.FileMode, prepare func(*os.File) error) (string, error) {
 	temp, err := os.CreateTemp(filepath.Dir(path), filepath.Base(path)+".tmp.*.istio-cni")
 	if err != nil {
@@ -89,20 +90,21 @@ func syncDir(path string) error {
 	return nil
 }
 
-// removeLeftovers deletes the temporary files of a killed agent, ours or Istio's.
-func removeLeftovers(c Config) {
-	istios := regexp.MustCompile(`^istio-cni(-kubeconfig)?\.tmp\.\d+$`)
+// removeTempFiles deletes the temporary files of a killed agent, ours or Istio's.
+func removeTempFiles(c Config) {
+	leftByIstio := regexp.MustCompile(`^istio-cni(-kubeconfig)?\.tmp\.\d+$`)
 	for _, dir := range []string{c.BinDir, c.ConfDir, c.Entry.RunDir} {
 		files, _ := os.ReadDir(dir) // the stage that needs the directory reports on it
 		for _, f := range files {
-			if tempName.MatchString(f.Name()) || istios.MatchString(f.Name()) {
+			if tempName.MatchString(f.Name()) || leftByIstio.MatchString(f.Name()) {
 				os.Remove(filepath.Join(dir, f.Name()))
 			}
 		}
 	}
 }
 
-// writeError leaves out the temporary file's name, so that a lasting fault always reads the same.
+// writeError describes a failed write, with a remedy where one is known. It leaves out the temporary
+// file's random name, so that a fault that persists gives the same message each time and is logged once.
 func writeError(path string, err error) error {
 	var errno syscall.Errno
 	if !errors.As(err, &errno) {

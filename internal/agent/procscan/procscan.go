@@ -1,6 +1,9 @@
-// Package procscan finds pods' network namespaces through the node's /proc. A namespace is a pod's only
-// if the oldest pod process in it has that pod's UID in its cgroup. Names and addresses are never used:
-// both are reused, and a pod's status is stale after a reboot.
+// Package procscan finds pods' network namespaces through the node's /proc.
+//
+// The kubelet puts a pod's UID in the cgroup path of each of its processes. A namespace belongs to the
+// pod that has the oldest process in it, so a debugging pod that enters another pod's namespace
+// does not become its owner. Pod names and addresses are never used: both are reused, and a pod's status
+// is stale after a reboot.
 package procscan
 
 import (
@@ -23,29 +26,34 @@ import (
 	"github.com/mesh-capture/istio-cni/internal/remedy"
 )
 
-// ErrNone means that no process of the pod is in a namespace of its own, as before it starts.
+// ErrNone means that the pod has no network namespace on this node, as before it starts or after it stops.
 var ErrNone = errors.New("it has no running sandbox on this node")
 
-// podUID matches a pod's cgroup under both drivers: pod1-2 and kubepods-pod1_2.slice. A static pod's
-// UID is a hash with no separators.
+// podUID matches the UID in a pod's cgroup path, which the cgroupfs driver writes like pod1-2 and the
+// systemd driver like kubepods-pod1_2.slice. A static pod's UID is a hash with no separators.
 var podUID = regexp.MustCompile(`[/-]pod([0-9a-f][0-9a-f_-]{31,35})\b`)
 
+// process is what Scan reads about one process.
 type process struct {
-	pid     string
-	netns   uint64
+	pid string
+	// netns is the inode of its network namespace.
+	netns uint64
+	// started is in clock ticks since the node booted.
 	started uint64
-	// uids has more than one item where Kubernetes runs inside a pod.
+	// uids are the pod UIDs in its cgroup path. There are several where Kubernetes runs inside a pod.
 	uids []string
 }
 
-// Index is the node's pod namespaces at one moment.
+// Index lists the node's pod namespaces as they were at one moment, so that one pass over /proc serves
+// any number of pods. It holds nothing open and is never changed, so it is safe for concurrent use. It may
+// be out of date: Open checks again, and never returns another pod's namespace because a PID was reused.
 type Index struct {
 	procDir string
 	// oldest has the first pod process of each namespace, oldest first.
 	oldest []process
 }
 
-// Scan reads a /proc of the node's PID namespace.
+// Scan builds an Index from procDir, which must be the /proc of the node's PID namespace.
 func Scan(procDir string) (*Index, error) {
 	var host unix.Stat_t
 	if err := unix.Stat(filepath.Join(procDir, "1/ns/net"), &host); err != nil {
@@ -62,26 +70,26 @@ func Scan(procDir string) (*Index, error) {
 		if _, err := strconv.Atoi(item.Name()); err != nil || unix.Stat(filepath.Join(procDir, item.Name(), "ns/net"), &netns) != nil || netns.Ino == host.Ino {
 			continue
 		}
-		p, file, err := pin(procDir, item.Name())
+		p, file, err := openProcess(procDir, item.Name())
 		if err != nil {
 			continue // it has exited
 		}
 		file.Close()
-		if rival, seen := oldest[p.netns]; len(p.uids) > 0 && p.netns != host.Ino && (!seen || byAge(p, rival) < 0) {
+		if earlier, seen := oldest[p.netns]; len(p.uids) > 0 && p.netns != host.Ino && (!seen || byAge(p, earlier) < 0) {
 			oldest[p.netns] = p
 		}
 	}
 	return &Index{procDir, slices.SortedFunc(maps.Values(oldest), byAge)}, nil
 }
 
-// byAge falls back on the PID because start times count in ticks of 10 ms.
+// byAge puts the older process first. Start times count in ticks of 10 ms, so the lower PID breaks a tie.
 func byAge(a, b process) int {
 	return cmp.Or(cmp.Compare(a.started, b.started), cmp.Compare(len(a.pid), len(b.pid)), cmp.Compare(a.pid, b.pid))
 }
 
-// pin reads a process through one descriptor, which cannot come to mean a later process with the same
-// PID, and opens its namespace.
-func pin(procDir, pid string) (process, *os.File, error) {
+// openProcess reads a process and opens its network namespace. It does everything through one descriptor
+// of /proc/PID, so if the process exits and its PID is reused, it fails and does not mix the two up.
+func openProcess(procDir, pid string) (process, *os.File, error) {
 	dir, err := unix.Open(filepath.Join(procDir, pid), unix.O_PATH|unix.O_DIRECTORY|unix.O_CLOEXEC, 0)
 	if err != nil {
 		return process{}, nil, err
@@ -133,7 +141,8 @@ func uidsIn(cgroups []byte) []string {
 	return uids
 }
 
-// startTime is field 22 of a stat file, whose field 2 is a name that may hold anything.
+// startTime returns field 22 of /proc/PID/stat. It counts from the last ")", because field 2 is the
+// program's name in parentheses, and may hold spaces.
 func startTime(stat []byte) uint64 {
 	fields := bytes.Fields(stat[bytes.LastIndexByte(stat, ')')+1:])
 	if len(fields) < 20 {
@@ -143,7 +152,8 @@ func startTime(stat []byte) uint64 {
 	return ticks
 }
 
-// Sandbox holds a pod's network namespace open.
+// Sandbox holds a pod's network namespace open, so that it stays the same namespace while it is worked
+// on. The caller must Close it, or the namespace outlives its pod.
 type Sandbox struct {
 	file *os.File
 	// ID differs between the successive sandboxes of one pod.
@@ -163,14 +173,15 @@ func (ix *Index) Open(pod mesh.Pod) (*Sandbox, error) {
 	if pod.Spec.HostNetwork {
 		return nil, errors.New("it uses the host's network")
 	}
-	// Anyone can write a mirror annotation, so it may stand only for a static pod's UID.
-	is := func(uid string) bool { return uid == pod.Metadata.UID || !strings.Contains(uid, "-") && pod.Is(uid) }
-	at := slices.IndexFunc(ix.oldest, func(p process) bool { return slices.ContainsFunc(p.uids, is) })
+	// A static pod's cgroup has the UID from its mirror annotation. Anyone can write that annotation, so
+	// it is believed only for a UID without dashes, which no ordinary pod has.
+	isThisPod := func(uid string) bool { return uid == pod.Metadata.UID || !strings.Contains(uid, "-") && pod.Is(uid) }
+	at := slices.IndexFunc(ix.oldest, func(p process) bool { return slices.ContainsFunc(p.uids, isThisPod) })
 	if at < 0 {
 		return nil, ErrNone
 	}
 	scanned := ix.oldest[at]
-	now, file, err := pin(ix.procDir, scanned.pid)
+	now, file, err := openProcess(ix.procDir, scanned.pid)
 	if err != nil {
 		return nil, ErrNone
 	}

@@ -8,6 +8,7 @@ import (
 	"testing"
 
 	"github.com/mesh-capture/istio-cni/internal/mesh"
+	"github.com/mesh-capture/istio-cni/internal/remedy"
 	"github.com/mesh-capture/istio-cni/internal/testutil/testagent"
 )
 
@@ -35,7 +36,7 @@ func TestUIDsInCgroups(t *testing.T) {
 }
 
 func TestARealProcessHasAStartTime(t *testing.T) {
-	self, file, err := pin("/proc", "self")
+	self, file, err := openProcess("/proc", "self")
 	if err != nil || self.started == 0 || self.netns == 0 {
 		t.Fatalf("got %+v, %v", self, err)
 	}
@@ -70,7 +71,7 @@ func TestWhoseNamespaceItIs(t *testing.T) {
 		"a mirror has its static pod's":                 {podWith("other", static), mirrored},
 		"a mirror annotation claims no ordinary pod":    {podWith("other", uidA), nil},
 	} {
-		box, err := index.Open(tc.pod)
+		sandbox, err := index.Open(tc.pod)
 		if tc.want == nil || err != nil {
 			if tc.want != nil || !errors.Is(err, ErrNone) {
 				t.Errorf("%s: %v", name, err)
@@ -78,12 +79,12 @@ func TestWhoseNamespaceItIs(t *testing.T) {
 			continue
 		}
 		want, _ := os.Stat(tc.want.Path)
-		for _, path := range []string{box.Path(), box.SharedPath} {
+		for _, path := range []string{sandbox.Path(), sandbox.SharedPath} {
 			if got, err := os.Stat(path); err != nil || !os.SameFile(got, want) {
 				t.Errorf("%s: %s is another namespace (%v)", name, path, err)
 			}
 		}
-		box.Close()
+		sandbox.Close()
 	}
 
 	if err := errors.Join(os.RemoveAll(first), os.Rename(proc.Add(testagent.PodCgroup(uidB), a), first)); err != nil {
@@ -95,7 +96,11 @@ func TestWhoseNamespaceItIs(t *testing.T) {
 }
 
 func TestNothingIsFoundUnlessTheHostsNamespaceIsKnown(t *testing.T) {
-	if _, err := Scan(t.TempDir()); err == nil || !strings.Contains(err.Error(), "repair.repairPods") {
-		t.Errorf("got %v", err)
+	index, err := Scan(t.TempDir())
+	if index != nil || !errors.Is(err, os.ErrNotExist) {
+		t.Fatalf("got %v, %v; want no index, for want of process 1", index, err)
+	}
+	if _, advice := remedy.Split(err); !strings.HasPrefix(advice, "repair.repairPods=true") {
+		t.Errorf("the remedy is %q", advice)
 	}
 }

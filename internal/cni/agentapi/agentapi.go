@@ -1,5 +1,9 @@
-// Package agentapi is the protocol on the node agent's root-only Unix socket: lines of JSON, one
-// answer to each request. It is not HTTP because that would cost every ADD more than the lookup does.
+// Package agentapi is the protocol on the node agent's Unix socket, which only root can open. The plugin
+// uses it to ask about a pod and to report how an ADD ended; `istio-iptables inspect`, to find a pod's
+// network namespace.
+//
+// Each request is one line of JSON, and gets one line in answer. It is not HTTP because setting that up
+// would cost every ADD more than the lookup itself does.
 // Plugin and agent may be of different releases, so fields are only ever added.
 package agentapi
 
@@ -50,8 +54,8 @@ type Report struct {
 	Step   Step   `json:"step"`
 	// Backend is the netfilter.Backend that holds a captured pod's rules.
 	Backend string `json:"backend,omitempty"`
-	// HostBackend is the backend that the host gave a fresh pod. It is empty when something about the
-	// pod made the choice: rules that it already had, or a user namespace.
+	// HostBackend repeats Backend if the choice depended only on the host, so the agent can use the same
+	// one for other pods. It is empty if the pod forced the choice, by having rules or a user namespace.
 	HostBackend string        `json:"hostBackend,omitempty"`
 	Netns       string        `json:"netns,omitempty"`
 	Duration    time.Duration `json:"duration"`
@@ -65,13 +69,14 @@ type Located struct {
 	Netns string   `json:"netns"`
 }
 
-// request has one field set.
+// request is a line from a client. Exactly one field is set, and it says what is asked.
 type request struct {
 	Pod    *PodRef `json:"pod,omitempty"`
 	Locate *PodRef `json:"locate,omitempty"`
 	Report *Report `json:"report,omitempty"`
 }
 
+// response is the agent's answer. It is empty for a report.
 type response struct {
 	Error string    `json:"error,omitempty"`
 	Pod   *mesh.Pod `json:"pod,omitempty"`

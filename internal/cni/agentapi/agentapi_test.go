@@ -2,7 +2,10 @@ package agentapi
 
 import (
 	"context"
+	"encoding/json"
 	"errors"
+	"fmt"
+	"net"
 	"os"
 	"path/filepath"
 	"reflect"
@@ -53,6 +56,47 @@ func TestOneConnectionCarriesEveryCall(t *testing.T) {
 	_ = client.Report(sent) // a loaded machine may acknowledge it late
 	if got := <-handler.reports; !reflect.DeepEqual(got, sent) {
 		t.Errorf("got %v, want %v", got, sent)
+	}
+}
+
+// A plugin and an agent of different releases share these lines, so they are spelt out here.
+func TestTheLinesOnTheSocket(t *testing.T) {
+	dir, handler := t.TempDir(), onePod{make(chan Report, 1)}
+	listener, err := Listen(dir)
+	if err != nil {
+		t.Fatal(err)
+	}
+	go Serve(t.Context(), listener, handler)
+	conn, err := net.Dial("unix", filepath.Join(dir, "agent.sock"))
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer conn.Close()
+	answers := json.NewDecoder(conn)
+	type answer struct{ Error, Name, Netns string }
+	for _, tc := range []struct {
+		request string
+		want    answer
+	}{
+		{`{"pod":{"namespace":"shop","name":"web","uid":"1","future":true}}`, answer{Name: "web"}},
+		{`{"pod":{"namespace":"shop","name":"db"}}`, answer{Error: "no such pod"}},
+		{`{"locate":{"namespace":"shop","name":"web"}}`, answer{Name: "web", Netns: "/proc/7/ns/net"}},
+		{`{"future":{}}`, answer{Error: "this release of the node agent does not know the request"}},
+		{`{"report":{"pod":{"namespace":"shop","name":"web","uid":"1"},"result":"captured","reason":"r","step":"apiserver",` +
+			`"backend":"nftables","hostBackend":"nftables","netns":"/n","duration":5}}`, answer{}},
+	} {
+		fmt.Fprintln(conn, tc.request)
+		var got struct {
+			Error, Netns string
+			Pod          struct{ Metadata struct{ Name string } }
+		}
+		if err := answers.Decode(&got); err != nil || (answer{got.Error, got.Pod.Metadata.Name, got.Netns}) != tc.want {
+			t.Errorf("%s: got %+v, %v; want %+v", tc.request, got, err, tc.want)
+		}
+	}
+	want := Report{Pod: PodRef{"shop", "web", "1"}, Result: Captured, Reason: "r", Step: StepAPIServer, Backend: "nftables", HostBackend: "nftables", Netns: "/n", Duration: 5}
+	if got := <-handler.reports; got != want {
+		t.Errorf("got the report %+v, want %+v", got, want)
 	}
 }
 

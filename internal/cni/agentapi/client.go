@@ -12,21 +12,24 @@ import (
 )
 
 const (
-	// podTimeout leaves room for the agent's live read on a cache miss.
+	// podTimeout leaves the agent time to ask the API server for a pod that is not yet in its cache.
 	podTimeout = time.Second
-	// reportTimeout is all that a stuck agent costs a plain pod.
+	// reportTimeout is the longest that a stuck agent can delay a pod that needed no lookup.
 	reportTimeout = 250 * time.Millisecond
+	// locateTimeout is long because the agent scans /proc, and no pod's start waits for the answer.
 	locateTimeout = 15 * time.Second
 )
 
-// Client talks to the agent over one connection. After one failure to get an answer it fails at once,
-// so a stuck agent costs one timeout.
+// Client talks to the agent over one connection, and is meant to last for one ADD or one command. Once a
+// request has gone unanswered, every later one fails at once, so a stuck agent costs one timeout and not
+// one for each request. A Client is not safe for concurrent use.
 type Client struct {
-	path     string
-	conn     net.Conn
-	answers  *json.Decoder
-	broken   error
-	answered time.Time
+	path    string
+	conn    net.Conn
+	answers *json.Decoder
+	// broken is the error of the request that went unanswered, if one did.
+	broken     error
+	lastAnswer time.Time
 }
 
 // NewClient returns a client for the agent that owns runDir. It connects on first use.
@@ -52,9 +55,11 @@ func (c *Client) Locate(ref PodRef) (Located, error) {
 	return c.find(request{Locate: &ref}, locateTimeout)
 }
 
-// Report tells the agent about an ADD. It waits to hear that it arrived, unless the agent has just answered.
+// Report tells the agent about an ADD. It waits for an acknowledgement, so that the caller can log the
+// report elsewhere if none comes. If the agent answered a moment ago, it is evidently alive, and Report
+// saves the ADD that wait.
 func (c *Client) Report(r Report) error {
-	if c.broken == nil && time.Since(c.answered) < reportTimeout {
+	if c.broken == nil && time.Since(c.lastAnswer) < reportTimeout {
 		return json.NewEncoder(c.conn).Encode(request{Report: &r})
 	}
 	_, err := c.call(request{Report: &r}, reportTimeout)
@@ -80,7 +85,7 @@ func (c *Client) call(req request, timeout time.Duration) (response, error) {
 	if c.broken != nil {
 		return resp, fmt.Errorf("the node agent does not answer: %w", c.broken)
 	}
-	c.answered = time.Now()
+	c.lastAnswer = time.Now()
 	if resp.Error != "" {
 		return resp, errors.New(resp.Error)
 	}

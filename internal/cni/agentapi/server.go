@@ -16,24 +16,28 @@ import (
 )
 
 const (
-	// connectionLife outlasts any ADD, which holds its connection from lookup to report.
-	connectionLife  = 2 * time.Minute
-	connectionBytes = 1 << 20
-	acceptRetry     = 50 * time.Millisecond
+	// maxConnectionAge outlasts any ADD, which holds its connection from lookup to report.
+	maxConnectionAge    = 2 * time.Minute
+	maxConnectionBytes  = 1 << 20
+	acceptRetryInterval = 50 * time.Millisecond
 )
 
-// Handler is the agent's side. Its methods are called concurrently, and ctx ends when the caller gives up.
+// Handler is the agent's side. Its methods are called concurrently, and ctx ends when the client's
+// timeout for that request has passed.
 type Handler interface {
 	// Pod returns the pod only if mesh.Pod.Is accepts ref.UID.
 	Pod(ctx context.Context, ref PodRef) (mesh.Pod, error)
+	// Locate is Pod, with the path of the pod's network namespace.
 	Locate(ctx context.Context, ref PodRef) (Located, error)
+	// Report records how an ADD ended.
 	Report(r Report)
 }
 
 // Listen replaces the socket in runDir with a new one that only its owner can use. Closing the
-// listener leaves the path alone, since it may be a successor's by then.
+// listener leaves the path alone, since a newer agent may have put its own socket there by then.
 func Listen(runDir string) (net.Listener, error) {
-	// Made in a private folder and moved, the socket is never open to others and never absent.
+	// The socket is made in a private folder and then renamed into place, so there is no moment at which
+	// others can open it, or at which a restarting agent has none.
 	private, err := os.MkdirTemp(runDir, ".")
 	if err != nil {
 		return nil, fmt.Errorf("make the agent's socket: %w", err)
@@ -66,7 +70,7 @@ func Serve(ctx context.Context, listener net.Listener, h Handler) {
 		case errors.Is(err, net.ErrClosed):
 			return
 		case err != nil: // out of descriptors; callers fall back meanwhile
-			time.Sleep(acceptRetry)
+			time.Sleep(acceptRetryInterval)
 		default:
 			open.Go(func() { serveConn(ctx, conn, h) })
 		}
@@ -74,10 +78,10 @@ func Serve(ctx context.Context, listener net.Listener, h Handler) {
 }
 
 func serveConn(ctx context.Context, conn net.Conn, h Handler) {
-	ctx, cancel := context.WithTimeout(ctx, connectionLife)
+	ctx, cancel := context.WithTimeout(ctx, maxConnectionAge)
 	defer cancel()
 	context.AfterFunc(ctx, func() { conn.Close() })
-	requests, answers := json.NewDecoder(io.LimitReader(conn, connectionBytes)), json.NewEncoder(conn)
+	requests, answers := json.NewDecoder(io.LimitReader(conn, maxConnectionBytes)), json.NewEncoder(conn)
 	for {
 		var req request
 		if requests.Decode(&req) != nil {

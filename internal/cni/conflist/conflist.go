@@ -1,5 +1,8 @@
 // Package conflist reads the files of a CNI configuration directory as a runtime does, and works out
-// their text with and without the istio-cni entry. It does no I/O.
+// their text with and without the plugin's block (a netconf.Entry). It does no I/O.
+//
+// Another program's file is edited as text, and never decoded and encoded again, so that removing the
+// block gives back the very bytes that the program wrote.
 package conflist
 
 import (
@@ -20,15 +23,17 @@ type Kind int
 
 // The kinds.
 const (
-	// Damaged is what a runtime cannot load.
+	// Damaged is a file that a runtime cannot load.
 	Damaged Kind = iota
 	// List is another program's list of plugins.
 	List
-	// Single is another program's one plugin.
+	// Single is another program's .conf or .json file, which holds one plugin and has no list to add ours to.
 	Single
-	// Multus delegates to other networks, so with our entry it could call us twice, or call itself.
+	// Multus is Multus's own file. Multus delegates to other networks, so if we chained the plugin to it,
+	// it could call the plugin twice, or call itself.
 	Multus
-	// Sibling is a list of ours that stands in for a Single.
+	// Sibling is a list that we write beside a Single, with a copy of that plugin followed by ours. Its
+	// name sorts just before the Single's, so the runtime uses it instead.
 	Sibling
 	// Standalone holds nothing but istio-cni.
 	Standalone
@@ -38,19 +43,21 @@ const (
 	listExtension = ".conflist"
 	// siblingSuffix replaces an extension, and sorts before it because '-' is less than '.'.
 	siblingSuffix = "-" + netconf.Type + listExtension
-	siblingMark   = "istio-cni.generated-from"
+	// siblingMark is a key that only a Sibling has.
+	siblingMark = "istio-cni.generated-from"
 	// standaloneVersion is the newest that every release of Multus can delegate to.
 	standaloneVersion = "0.3.1"
 )
 
-// File is one configuration file.
+// File is one configuration file and what Parse made of it. A file that cannot be loaded is a File too,
+// of kind Damaged, because its name still decides which file the runtime tries.
 type File struct {
 	Name string
 	Data []byte
 	Kind Kind
 	// Err says what is wrong with a Damaged file.
 	Err error
-	// Entries are its istio-cni entries.
+	// Entries are its istio-cni blocks. A healthy file has one at most.
 	Entries []json.RawMessage
 	// Plugins are the types of its other plugins.
 	Plugins []string
@@ -67,7 +74,7 @@ func IsConfig(name string) bool {
 // Stem is a name without its extension.
 func Stem(name string) string { return strings.TrimSuffix(name, filepath.Ext(name)) }
 
-// SiblingName is the name of the list that stands in for a Single.
+// SiblingName returns the name of a Single's Sibling.
 func SiblingName(single string) string { return Stem(single) + siblingSuffix }
 
 // Parse classifies a file. The extension alone says whether it must be a list, as it does to containerd.
@@ -81,7 +88,8 @@ func Parse(name string, data []byte) File {
 	default:
 		f.parseSingle()
 	}
-	// Ours even when damaged, so that it is rewritten rather than waited for.
+	// A damaged Sibling still counts as ours, so that the installer rewrites it and does not wait for
+	// some other program to.
 	if strings.HasSuffix(name, siblingSuffix) && (len(data) == 0 || bytes.Contains(data, []byte(siblingMark))) {
 		f.Kind, f.Err = Sibling, nil
 	}
@@ -93,10 +101,12 @@ func (f *File) parseSingle() {
 		f.Kind, f.Entries = Standalone, []json.RawMessage{f.Data}
 		return
 	}
-	var conf *libcni.PluginConfig
-	if conf, f.Err = libcni.NetworkPluginConfFromBytes(f.Data); f.Err == nil {
-		f.holds(Single, conf)
+	conf, err := libcni.NetworkPluginConfFromBytes(f.Data)
+	if err != nil {
+		f.Err = err
+		return
 	}
+	f.setPlugins(Single, conf)
 }
 
 func (f *File) parseList() {
@@ -114,18 +124,21 @@ func (f *File) parseList() {
 		f.Kind = Standalone
 		return
 	}
-	// A fault in our own entry is ours to mend, so the list is judged without it.
+	// The installer can fix a fault in the plugin's own block, so the list is validated without it.
 	var list *libcni.NetworkConfigList
-	bare, err := Remove(f.Data)
+	withoutOurs, err := Remove(f.Data)
 	if err == nil {
-		list, err = libcni.NetworkConfFromBytes(bare)
+		list, err = libcni.NetworkConfFromBytes(withoutOurs)
 	}
-	if f.Err = err; err == nil {
-		f.holds(List, list.Plugins...)
+	if err != nil {
+		f.Err = err
+		return
 	}
+	f.setPlugins(List, list.Plugins...)
 }
 
-func (f *File) holds(kind Kind, plugins ...*libcni.PluginConfig) {
+// setPlugins records the file's plugins and its kind, which is Multus if any of them is.
+func (f *File) setPlugins(kind Kind, plugins ...*libcni.PluginConfig) {
 	f.Kind = kind
 	for _, plugin := range plugins {
 		f.Plugins = append(f.Plugins, plugin.Network.Type)
@@ -135,8 +148,8 @@ func (f *File) holds(kind Kind, plugins ...*libcni.PluginConfig) {
 	}
 }
 
-// generated is a list that we write whole.
-type generated struct {
+// generatedList is a list of which we write every byte.
+type generatedList struct {
 	Source      string            `json:"istio-cni.generated-from,omitempty"`
 	CNIVersion  string            `json:"cniVersion,omitempty"`
 	CNIVersions json.RawMessage   `json:"cniVersions,omitempty"`
@@ -144,9 +157,10 @@ type generated struct {
 	Plugins     []json.RawMessage `json:"plugins"`
 }
 
-// Wrap returns a Single's sibling: the same network, with the same name and version, and then the entry.
+// Wrap returns the text of a Single's Sibling: a list with the same network name and version, which
+// holds the Single's plugin and then ours.
 func Wrap(single File, e netconf.Entry) ([]byte, error) {
-	var list generated
+	var list generatedList
 	if err := json.Unmarshal(single.Data, &list); err != nil {
 		return nil, err
 	}
@@ -154,10 +168,10 @@ func Wrap(single File, e netconf.Entry) ([]byte, error) {
 	return append(marshal(list, "", "  "), '\n'), nil
 }
 
-// Alone returns a Standalone file, in the form that its name calls for.
+// Alone returns the text of a Standalone file: a list if the name ends in .conflist, or else a bare block.
 func Alone(name string, e netconf.Entry) []byte {
 	if filepath.Ext(name) == listExtension {
-		list := generated{CNIVersion: standaloneVersion, Name: e.Name, Plugins: []json.RawMessage{marshal(e, "", "")}}
+		list := generatedList{CNIVersion: standaloneVersion, Name: e.Name, Plugins: []json.RawMessage{marshal(e, "", "")}}
 		return append(marshal(list, "", "  "), '\n')
 	}
 	e.CNIVersion = standaloneVersion

@@ -74,7 +74,7 @@ func FuzzSplice(f *testing.F) {
 	})
 }
 
-func TestEntryIsLaidOutLikeItsNeighbour(t *testing.T) {
+func TestTheBlockIsLaidOutLikeItsNeighbour(t *testing.T) {
 	for list, want := range map[string]string{
 		`{"plugins":[{"type":"a"}]}`:                             `{"type":"a"},{"name":"istio-cni",`,
 		"{\"plugins\":[\n    {\n        \"type\":\"a\"\n    }]}": "    },\n    {\n        \"name\": \"istio-cni\",\n",
@@ -86,7 +86,7 @@ func TestEntryIsLaidOutLikeItsNeighbour(t *testing.T) {
 	}
 }
 
-func TestAnEntryThatOthersMovedOrReformattedIsLeftAlone(t *testing.T) {
+func TestABlockThatOthersMovedOrReformattedIsLeftAlone(t *testing.T) {
 	var list map[string][]any
 	if err := json.Unmarshal([]byte(insert(t, `{"plugins":[{"type":"a"}]}`)), &list); err != nil {
 		t.Fatal(err)
@@ -98,7 +98,7 @@ func TestAnEntryThatOthersMovedOrReformattedIsLeftAlone(t *testing.T) {
 	}
 }
 
-func TestAnEntryAheadOfThePrimaryMovesBehindIt(t *testing.T) {
+func TestABlockAheadOfThePrimaryCNIMovesBehindIt(t *testing.T) {
 	got := insert(t, `{"plugins":[`+string(marshal(netconf.New(), "", ""))+`,{"type":"a"}]}`)
 	if want := insert(t, `{"plugins":[{"type":"a"}]}`); got != want {
 		t.Errorf("got %s, want %s", got, want)

@@ -10,14 +10,14 @@ import (
 	"github.com/mesh-capture/istio-cni/internal/cni/netconf"
 )
 
-// span is where one plugin lies in a list's text.
+// span is the byte range of one plugin's block in a list's text. ours is whether its type is istio-cni.
 type span struct {
 	start, end int
 	ours       bool
 }
 
-// pluginSpans finds the elements of the top-level "plugins" array. As in libcni, the key is exact
-// and its last occurrence counts.
+// pluginSpans finds the elements of the top-level "plugins" array. As in libcni, the key's case
+// must match, and if the key is repeated, its last occurrence counts.
 func pluginSpans(list []byte) ([]span, error) {
 	if err := json.Unmarshal(list, new(json.RawMessage)); err != nil {
 		return nil, err
@@ -69,7 +69,7 @@ func nextValue(text *json.Decoder) (value json.RawMessage, start int, err error)
 	return value, int(text.InputOffset()) - len(value), err
 }
 
-// typeOf is empty for what is not a plugin's configuration.
+// typeOf returns a plugin's "type", or "" if the text is not a plugin's block.
 func typeOf(plugin []byte) string {
 	var conf struct {
 		Type string `json:"type"`
@@ -80,7 +80,7 @@ func typeOf(plugin []byte) string {
 	return conf.Type
 }
 
-// Remove returns a list without its istio-cni entries. It undoes Insert byte for byte.
+// Remove returns a list without its istio-cni blocks. It undoes Insert byte for byte.
 func Remove(list []byte) ([]byte, error) {
 	spans, err := pluginSpans(list)
 	if err != nil {
@@ -99,11 +99,11 @@ func Remove(list []byte) ([]byte, error) {
 	return append(out, list[spans[len(spans)-1].end:]...), nil
 }
 
-// Insert returns a list whose only istio-cni entry is the given one, added last and laid out like its
-// neighbour. A list that has just that entry already is returned as it is, however it is formatted
+// Insert returns a list whose only istio-cni block is the given one, added last and laid out like its
+// neighbour. A list that has just that block already is returned as it is, however it is formatted
 // and whatever follows it: to insist on the last place would start a fight with other chained plugins.
 func Insert(list []byte, e netconf.Entry) ([]byte, error) {
-	bare, err := Remove(list)
+	withoutOurs, err := Remove(list)
 	if err != nil {
 		return nil, err
 	}
@@ -115,16 +115,17 @@ func Insert(list []byte, e netconf.Entry) ([]byte, error) {
 	if len(ours) == 1 && !spans[0].ours && sameJSON(list[ours[0].start:ours[0].end], marshal(e, "", "")) {
 		return list, nil
 	}
-	if spans, err = pluginSpans(bare); err != nil {
+	if spans, err = pluginSpans(withoutOurs); err != nil {
 		return nil, err
 	}
 	last := spans[len(spans)-1]
-	before := bare[:last.start]
+	before := withoutOurs[:last.start]
 	gap := before[len(bytes.TrimRight(before, " \t\r\n")):]
-	return slices.Concat(bare[:last.end], []byte(","), gap, layOut(e, gap, bare[last.start:last.end]), bare[last.end:]), nil
+	return slices.Concat(withoutOurs[:last.end], []byte(","), gap, layOut(e, gap, withoutOurs[last.start:last.end]), withoutOurs[last.end:]), nil
 }
 
-// layOut formats the entry like a neighbour that follows the white space in gap.
+// layOut formats the plugin's block with the indentation and line ends of the block before it, neighbour.
+// gap is the white space that comes before neighbour.
 func layOut(e netconf.Entry, gap, neighbour []byte) []byte {
 	newline := bytes.LastIndexByte(gap, '\n')
 	_, second, multiline := bytes.Cut(neighbour, []byte("\n"))
@@ -140,7 +141,8 @@ func layOut(e netconf.Entry, gap, neighbour []byte) []byte {
 	return text
 }
 
-// marshal writes one line if step is empty. It is given only types that always encode.
+// marshal encodes v with a margin before each line and one step of indentation for each level, or as one
+// line if step is empty. It is given only types that always encode.
 func marshal(v any, margin, step string) []byte {
 	text, _ := json.Marshal(v)
 	if step != "" {
@@ -149,6 +151,7 @@ func marshal(v any, margin, step string) []byte {
 	return text
 }
 
+// sameJSON reports whether two texts hold the same value, whatever their layout and order of keys.
 func sameJSON(a, b []byte) bool {
 	var x, y any
 	return json.Unmarshal(a, &x) == nil && json.Unmarshal(b, &y) == nil && reflect.DeepEqual(x, y)

@@ -1,5 +1,13 @@
-// Package netconf is the plugin's entry in a CNI configuration: what the agent writes and the plugin
-// reads. Nodes keep it across upgrades, so its keys only ever grow.
+// Package netconf defines the plugin's block in a node's CNI configuration, which the agent writes and
+// the runtime hands to the plugin on every call. Messages to users call it "the istio-cni entry". It
+// follows the primary CNI's own plugins:
+//
+//	{"name": "k8s-pod-network", "plugins": [
+//	  {"type": "calico", ...},
+//	  {"name": "istio-cni", "type": "istio-cni", "exclude_namespaces": ["kube-system"], ...}
+//	]}
+//
+// A node keeps the block across upgrades and rollbacks, so keys are added but never renamed or removed.
 package netconf
 
 import (
@@ -15,13 +23,13 @@ import (
 
 // Names on the node.
 const (
-	// Type is the entry's type and the plugin's file name.
+	// Type is the block's "type", and so the plugin's file name.
 	Type = "istio-cni"
 	// DefaultRunDir holds the files below, and the agent's socket.
 	DefaultRunDir = "/var/run/istio-cni"
 	// KubeconfigFile is the plugin's credential.
 	KubeconfigFile = "istio-cni-kubeconfig"
-	// LogFile takes the plugin's reports while the agent cannot.
+	// LogFile is where the plugin writes its reports when the agent does not answer.
 	LogFile = "istio-cni.log"
 	// PodAnnotationsCapability makes the runtime send the pod's annotations.
 	PodAnnotationsCapability = "io.kubernetes.cri.pod-annotations"
@@ -33,7 +41,8 @@ const (
 // the kubelet's own timeout so that our message is the one that users see.
 const DefaultLookupTimeout = 10 * time.Second
 
-// Entry is the flat shape, which Istio has had since 1.24, plus our own keys.
+// Entry is the plugin's block. It has the keys that Istio has used since 1.24, so that either plugin can
+// read the other's block during a changeover, and two of our own: backend and pod_lookup_timeout.
 type Entry struct {
 	// CNIVersion appears only in a standalone file.
 	CNIVersion        string          `json:"cniVersion,omitempty"`
@@ -46,7 +55,7 @@ type Entry struct {
 	ExcludeNamespaces []string        `json:"exclude_namespaces"`
 	PodNamespace      string          `json:"pod_namespace"`
 	NativeNftables    bool            `json:"native_nftables"`
-	// Backend is auto (or empty), iptables or nftables. NativeNftables beats it.
+	// Backend is auto (or empty), iptables or nftables. NativeNftables overrides it.
 	Backend string `json:"backend,omitempty"`
 	// LookupTimeout is a Go duration: how long ADD keeps asking about its pod.
 	LookupTimeout string `json:"pod_lookup_timeout,omitempty"`
@@ -55,7 +64,7 @@ type Entry struct {
 	Kubeconfig string `json:"-"`
 }
 
-// New returns an entry with its fixed keys set.
+// New returns an Entry with its fixed keys and defaults set.
 func New() Entry {
 	return Entry{
 		Name: Type, Type: Type, LogLevel: "info", RunDir: DefaultRunDir,
@@ -63,9 +72,10 @@ func New() Entry {
 	}
 }
 
-// Parse reads the flat shape or the nested one of Istio 1.22 and 1.23, and fills in defaults.
+// Parse reads a block and fills in defaults. It also reads the blocks of Istio 1.22 and 1.23, which name
+// some keys differently and nest others under "kubernetes".
 func Parse(data []byte) (Entry, error) {
-	var both struct {
+	var parsed struct {
 		Entry
 		OldLogLevel string `json:"log_level"`
 		LogSocket   string `json:"log_uds_address"`
@@ -74,18 +84,18 @@ func Parse(data []byte) (Entry, error) {
 			ExcludeNamespaces []string `json:"exclude_namespaces"`
 		} `json:"kubernetes"`
 	}
-	if err := json.Unmarshal(data, &both); err != nil {
+	if err := json.Unmarshal(data, &parsed); err != nil {
 		return Entry{}, remedy.Wrap(fmt.Errorf("the %s entry in the node's CNI configuration is malformed: %w", Type, err),
 			"restart the node's istio-cni-node pod to rewrite it")
 	}
-	e := both.Entry
-	if e.RunDir == "" && both.LogSocket != "" {
-		e.RunDir = filepath.Dir(both.LogSocket)
+	e := parsed.Entry
+	if e.RunDir == "" && parsed.LogSocket != "" {
+		e.RunDir = filepath.Dir(parsed.LogSocket)
 	}
 	e.RunDir = cmp.Or(e.RunDir, DefaultRunDir)
-	e.LogLevel = cmp.Or(e.LogLevel, both.OldLogLevel, "info")
-	e.Kubeconfig = cmp.Or(both.Kubernetes.Kubeconfig, filepath.Join(e.RunDir, KubeconfigFile))
-	e.ExcludeNamespaces = append(e.ExcludeNamespaces, both.Kubernetes.ExcludeNamespaces...)
+	e.LogLevel = cmp.Or(e.LogLevel, parsed.OldLogLevel, "info")
+	e.Kubeconfig = cmp.Or(parsed.Kubernetes.Kubeconfig, filepath.Join(e.RunDir, KubeconfigFile))
+	e.ExcludeNamespaces = append(e.ExcludeNamespaces, parsed.Kubernetes.ExcludeNamespaces...)
 	for i, name := range e.ExcludeNamespaces {
 		e.ExcludeNamespaces[i] = strings.TrimSpace(name)
 	}

@@ -51,7 +51,7 @@ type user struct {
 	KeyData   string `yaml:"client-key-data"`
 }
 
-// credential is what one request needs.
+// credential is where the API server is, and how to prove who we are to it.
 type credential struct {
 	server, token string
 	transport     *http.Transport
@@ -77,7 +77,8 @@ func loadCredential(path string) (credential, error) {
 		u.Token = string(files.read("", u.TokenFile))
 	}
 
-	// The runtime's proxy variables are for pulling images, so only proxy-url sets a proxy.
+	// The plugin inherits the runtime's HTTPS_PROXY, which is meant for pulling images. So the environment
+	// is ignored, and only the kubeconfig's proxy-url sets a proxy.
 	transport := &http.Transport{DisableKeepAlives: true, DisableCompression: true,
 		TLSClientConfig: &tls.Config{MinVersion: tls.VersionTLS12, ServerName: c.ServerName, InsecureSkipVerify: c.Insecure}}
 	errs := files.errs
@@ -86,7 +87,8 @@ func loadCredential(path string) (credential, error) {
 		transport.Proxy, errs = http.ProxyURL(proxy), append(errs, err)
 	}
 	if ca != nil {
-		if transport.TLSClientConfig.RootCAs = x509.NewCertPool(); !transport.TLSClientConfig.RootCAs.AppendCertsFromPEM(ca) {
+		transport.TLSClientConfig.RootCAs = x509.NewCertPool()
+		if !transport.TLSClientConfig.RootCAs.AppendCertsFromPEM(ca) {
 			errs = append(errs, errors.New("its certificate authority holds no certificate"))
 		}
 	}
@@ -100,6 +102,7 @@ func loadCredential(path string) (credential, error) {
 	return credential{strings.TrimSuffix(c.Server, "/"), strings.TrimSpace(u.Token), transport}, nil
 }
 
+// current returns the cluster and the user that the current context names.
 func (k kubeconfig) current() (c cluster, u user) {
 	for _, context := range k.Contexts {
 		if context.Name != k.CurrentContext {
@@ -119,7 +122,8 @@ func (k kubeconfig) current() (c cluster, u user) {
 	return c, u
 }
 
-// fileReader reads the values that a kubeconfig gives either inline or as a file.
+// fileReader reads the values that a kubeconfig gives either inline, in base64, or as a path, which
+// is relative to dir. It collects its errors, so that the caller can report them all at once.
 type fileReader struct {
 	dir  string
 	errs []error

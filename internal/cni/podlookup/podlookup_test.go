@@ -11,6 +11,7 @@ import (
 	"testing"
 
 	"github.com/mesh-capture/istio-cni/internal/cni/agentapi"
+	"github.com/mesh-capture/istio-cni/internal/remedy"
 )
 
 // The plugin's tests use a real API server. These are the forms of kubeconfig that it does not write.
@@ -51,6 +52,23 @@ users: [{name: cni, user: {%s}}]
 		if tc.wantError == "" && (err != nil || pod.Metadata.Name != "web") ||
 			tc.wantError != "" && (err == nil || !strings.Contains(err.Error(), tc.wantError) || strings.Contains(err.Error(), "secret")) {
 			t.Errorf("%s, %s: got %v, %v", tc.cluster, tc.user, pod, err)
+		}
+	}
+}
+
+func TestARefusalYieldsItsRemedyApartFromItsCause(t *testing.T) {
+	for _, tc := range []struct {
+		code          int
+		cause, remedy string
+	}{
+		{401, "the API server answered Unauthorized to the token in /run/kubeconfig", agentRemedy},
+		{403, "the API server answered Forbidden", "give the istio-cni service account get on pods"},
+		{404, "the API server answered Not Found", "if the pod was just deleted, nothing needs doing"},
+		{502, "the API server answered Bad Gateway", "check its health"},
+	} {
+		err := fmt.Errorf("look up: %w", &Refusal{Code: tc.code, Status: http.StatusText(tc.code), kubeconfig: "/run/kubeconfig"})
+		if cause, advice := remedy.Split(err); cause != "look up: "+tc.cause || advice != tc.remedy || err.Error() != cause+"; "+advice {
+			t.Errorf("%q splits into %q and %q", err, cause, advice)
 		}
 	}
 }

@@ -13,7 +13,8 @@ import (
 	"github.com/mesh-capture/istio-cni/internal/yamldoc"
 )
 
-// Template is a pod, or the template that an object makes its pods from.
+// Template is a pod, or the template that an object such as a Deployment makes its pods from. It points
+// into the parsed document and copies nothing, so an edit to Node changes the document.
 type Template struct {
 	// Kind, Namespace and Name are those of the object that holds the template.
 	Kind, Namespace, Name string
@@ -30,7 +31,7 @@ func (t Template) String() string {
 	return strings.TrimSpace(t.Kind + " " + name)
 }
 
-// Pod decodes the template. Its namespace and name are the object's.
+// Pod decodes the template, and gives the pod the namespace and name of the object that holds it.
 func (t Template) Pod() (mesh.Pod, error) {
 	var pod mesh.Pod
 	if err := t.Node.Decode(&pod); err != nil {
@@ -70,8 +71,8 @@ func Objects(docs []*yaml.Node) []*yaml.Node {
 	return objects
 }
 
-// Find returns the pod templates in the documents, in order. It goes by shape, a map with
-// spec.containers, so custom workload kinds are found too.
+// Find returns the pod templates in the documents, in order. It looks for maps that have
+// spec.containers, and not for known kinds, so it finds the templates of custom workloads too.
 func Find(docs []*yaml.Node) []Template {
 	var found []Template
 	for _, object := range Objects(docs) {
@@ -90,10 +91,11 @@ func Find(docs []*yaml.Node) []Template {
 	return found
 }
 
-// podsUnder searches node. A pod is the object itself, if it is a Pod, or the value of a key that ends in
-// "template": other kinds with spec.containers, such as admission policies, describe no pod.
-func podsUnder(node *yaml.Node, top bool) []*yaml.Node {
-	if kind := yamldoc.Text(node, "kind"); top && (kind == "Pod" || kind == "") && isPod(node) {
+// podsUnder returns the pods at or below node; isObject says that node is a whole object. A pod is
+// the object itself, if its kind is Pod, or the value of a key that ends in "template". Any other map
+// with spec.containers, such as an admission policy's pattern, describes no pod.
+func podsUnder(node *yaml.Node, isObject bool) []*yaml.Node {
+	if kind := yamldoc.Text(node, "kind"); isObject && (kind == "Pod" || kind == "") && isPod(node) {
 		return []*yaml.Node{node}
 	}
 	var pods []*yaml.Node
@@ -102,7 +104,7 @@ func podsUnder(node *yaml.Node, top bool) []*yaml.Node {
 	}
 	for key, value := range yamldoc.Entries(node) {
 		switch {
-		case top && key.Value != "spec" && key.Value != "template":
+		case isObject && key.Value != "spec" && key.Value != "template":
 		case strings.HasSuffix(strings.ToLower(key.Value), "template") && isPod(value):
 			pods = append(pods, value)
 		default:
