@@ -1,5 +1,5 @@
-// Package testenv finds what tests need from the machine. What is missing skips the test, except
-// under CI, where it fails.
+// Package testenv finds, builds and runs the programs that tests need. If the machine lacks something,
+// the test is skipped, except under CI, where it fails.
 package testenv
 
 import (
@@ -11,7 +11,7 @@ import (
 	"testing"
 )
 
-// Skip ends the test for want of something on this machine. hack/test lists the reasons at its end.
+// Skip skips the test because this machine lacks something. hack/test lists the reasons at its end.
 func Skip(t testing.TB, reason string) {
 	t.Helper()
 	if ci := os.Getenv("CI"); ci != "" && ci != "false" {

@@ -11,7 +11,7 @@ import (
 // Ports are those that a Fixture's application and peer answer on.
 var Ports = []uint16{53, 80, 3306, 8080, 9005, 15008, 15020, 15021}
 
-// The usual senders.
+// The users that the application and the proxy run as.
 var (
 	AppUser   = User{1000, 1000}
 	ProxyUser = User{1337, 1337}
@@ -29,19 +29,20 @@ func Empty(t testing.TB) *Namespace {
 	return n
 }
 
-// Fixture is a Network with the servers "app", "peer" and Proxy, which ends with the test.
+// Fixture is a Network with three servers: "app" and Proxy in the pod, and "peer" outside it. A test puts
+// rules in the pod, sends a Call, and sees from the Answer which server got it. It all ends with the test.
 type Fixture struct {
 	*Network
 	t testing.TB
 }
 
-// NewFixture makes one around a new namespace.
+// NewFixture makes a Fixture whose pod is a new namespace.
 func NewFixture(t testing.TB, families ...capture.Family) *Fixture {
 	t.Helper()
 	return FixtureAround(t, Empty(t), families...)
 }
 
-// FixtureAround makes one around the given namespace.
+// FixtureAround makes a Fixture whose pod is the given namespace.
 func FixtureAround(t testing.TB, pod *Namespace, families ...capture.Family) *Fixture {
 	t.Helper()
 	network, err := NewNetwork(pod, families...)

@@ -13,35 +13,25 @@ import (
 	"github.com/containernetworking/plugins/pkg/ns"
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
+
+	"github.com/mesh-capture/istio-cni/internal/remedy"
 )
 
-// Namespace is a network namespace with lo up.
+// Namespace is a network namespace with lo up. It is held only by an open descriptor, so the kernel
+// removes it, with its links and rules, after Close or when the process ends, however it ends.
 type Namespace struct {
 	// Path names it to other processes.
 	Path   string
 	handle ns.NetNS
 }
 
-// NewNamespace makes one.
+// NewNamespace makes an empty network namespace.
 func NewNamespace() (*Namespace, error) {
-	here, err := ns.GetCurrentNS()
+	handle, err := ns.TempNetNS()
 	if err != nil {
-		return nil, err
+		return nil, remedy.Wrap(fmt.Errorf("make a network namespace: %w", err), "run as root")
 	}
-	defer here.Close()
-	var made ns.NetNS
-	// Do puts the thread back afterwards.
-	err = here.Do(func(ns.NetNS) (err error) {
-		if err := unix.Unshare(unix.CLONE_NEWNET); err != nil {
-			return fmt.Errorf("make a network namespace: %w; run as root", err)
-		}
-		made, err = ns.GetNS("/proc/thread-self/ns/net")
-		return err
-	})
-	if err != nil {
-		return nil, err
-	}
-	return adopt(made)
+	return setUp(handle)
 }
 
 // OpenNamespace takes over a namespace that a test made in another way.
@@ -50,10 +40,12 @@ func OpenNamespace(path string) (*Namespace, error) {
 	if err != nil {
 		return nil, err
 	}
-	return adopt(handle)
+	return setUp(handle)
 }
 
-func adopt(handle ns.NetNS) (*Namespace, error) {
+// setUp brings lo up. It also turns off duplicate address detection, so that IPv6 addresses work at
+// once, and reverse path filtering, which a new namespace may inherit from the machine.
+func setUp(handle ns.NetNS) (*Namespace, error) {
 	n := &Namespace{fmt.Sprintf("/proc/%d/fd/%d", os.Getpid(), handle.Fd()), handle}
 	return n, n.Do(func() error {
 		for key, value := range map[string]string{
@@ -83,7 +75,7 @@ func (n *Namespace) As(user User, fn func() error) error {
 	return n.Do(func() error {
 		runtime.LockOSThread()
 		defer runtime.UnlockOSThread()
-		// Unlike setuid, these change only this thread, and the owner match goes by them.
+		// Unlike setuid, these change only this thread, and they are what netfilter's owner match looks at.
 		become := func(u User) { _, _ = unix.Setfsgid(int(u.GID)), unix.Setfsuid(int(u.UID)) } // they report no errors
 		become(user)
 		defer become(User{})
@@ -97,7 +89,8 @@ func (n *Namespace) Run(stdin string, argv ...string) (output string, err error)
 	cmd.Stdin = strings.NewReader(stdin)
 	err = n.Do(func() error {
 		out, err := cmd.CombinedOutput()
-		if output = string(out); err != nil {
+		output = string(out)
+		if err != nil {
 			return fmt.Errorf("%s: %w: %s", strings.Join(argv, " "), err, out)
 		}
 		return nil

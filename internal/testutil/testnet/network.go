@@ -11,7 +11,7 @@ import (
 	"github.com/mesh-capture/istio-cni/pkg/capture"
 )
 
-// Addresses are one family's, all from the ranges kept for documentation.
+// Addresses are a Network's addresses in one IP family, all from the ranges reserved for documentation.
 type Addresses struct {
 	// Pod and Peer are the ends of eth0; Pod1 and Peer1, of net1; Host and Guest, of virt0.
 	Pod, Peer, Pod1, Peer1, Host, Guest netip.Addr
@@ -37,13 +37,15 @@ func Of(family capture.Family) Addresses {
 		prefix("2001:db8:a::/120"), prefix("2001:db8:e::/120"), 64}
 }
 
-// Network is a pod with eth0 and net1 leading to a peer, and virt0 leading to a guest of its own.
+// Network is three namespaces joined by veth pairs. Pod is the one under test. Its eth0 and net1 lead to
+// Peer, which stands for the rest of the cluster and the world. Its virt0 leads to Guest, which stands for
+// a virtual machine that runs inside the pod.
 type Network struct {
 	Pod, Peer, Guest *Namespace
 	Families         []capture.Family
 }
 
-// NewNetwork wires a pod's namespace up. Closing the Network closes that too.
+// NewNetwork connects a pod's namespace to a new peer and guest. Closing the Network closes all three.
 func NewNetwork(pod *Namespace, families ...capture.Family) (*Network, error) {
 	peer, peerErr := NewNamespace()
 	guest, guestErr := NewNamespace()
@@ -51,14 +53,14 @@ func NewNetwork(pod *Namespace, families ...capture.Family) (*Network, error) {
 		return nil, err
 	}
 	n := &Network{pod, peer, guest, families}
-	errs := []error{pod.link("eth0", peer), pod.link("net1", peer), pod.link("virt0", guest)}
+	errs := []error{pod.addVeth("eth0", peer), pod.addVeth("net1", peer), pod.addVeth("virt0", guest)}
 	for _, family := range families {
 		a := Of(family)
 		errs = append(errs,
-			pod.address("eth0", a.Pod, a.linkBits), peer.address("eth0", a.Peer, a.linkBits),
-			pod.address("net1", a.Pod1, a.linkBits), peer.address("net1", a.Peer1, a.linkBits),
-			pod.address("virt0", a.Host, a.linkBits), guest.address("virt0", a.Guest, a.linkBits),
-			pod.gateway(a.Peer), guest.gateway(a.Host), peer.AnswerFor(a.Services, a.Outside))
+			pod.addAddress("eth0", a.Pod, a.linkBits), peer.addAddress("eth0", a.Peer, a.linkBits),
+			pod.addAddress("net1", a.Pod1, a.linkBits), peer.addAddress("net1", a.Peer1, a.linkBits),
+			pod.addAddress("virt0", a.Host, a.linkBits), guest.addAddress("virt0", a.Guest, a.linkBits),
+			pod.addDefaultRoute(a.Peer), guest.addDefaultRoute(a.Host), peer.AnswerFor(a.Services, a.Outside))
 	}
 	return n, errors.Join(errs...)
 }
@@ -70,8 +72,8 @@ func (n *Network) Close() {
 	n.Guest.Close()
 }
 
-func (n *Namespace) link(name string, far *Namespace) error {
-	up := func() error { return netlink.LinkSetUp(named(name)) }
+func (n *Namespace) addVeth(name string, far *Namespace) error {
+	up := func() error { return netlink.LinkSetUp(linkNamed(name)) }
 	return errors.Join(n.Do(func() error {
 		attrs := netlink.NewLinkAttrs()
 		attrs.Name = name
@@ -81,7 +83,7 @@ func (n *Namespace) link(name string, far *Namespace) error {
 	}), n.Do(up), far.Do(up))
 }
 
-func named(name string) netlink.Link {
+func linkNamed(name string) netlink.Link {
 	return &netlink.Device{LinkAttrs: netlink.LinkAttrs{Name: name}}
 }
 
@@ -89,13 +91,13 @@ func ipNet(addr netip.Addr, bits int) *net.IPNet {
 	return &net.IPNet{IP: addr.AsSlice(), Mask: net.CIDRMask(bits, addr.BitLen())}
 }
 
-func (n *Namespace) address(link string, addr netip.Addr, bits int) error {
+func (n *Namespace) addAddress(link string, addr netip.Addr, bits int) error {
 	return n.Do(func() error {
-		return netlink.AddrAdd(named(link), &netlink.Addr{IPNet: ipNet(addr, bits), Flags: unix.IFA_F_NODAD})
+		return netlink.AddrAdd(linkNamed(link), &netlink.Addr{IPNet: ipNet(addr, bits), Flags: unix.IFA_F_NODAD})
 	})
 }
 
-func (n *Namespace) gateway(via netip.Addr) error {
+func (n *Namespace) addDefaultRoute(via netip.Addr) error {
 	return n.Do(func() error { return netlink.RouteAdd(&netlink.Route{Gw: via.AsSlice()}) })
 }
 

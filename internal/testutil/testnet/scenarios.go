@@ -7,10 +7,10 @@ import (
 	"github.com/mesh-capture/istio-cni/pkg/capture"
 )
 
-// Settings are as a user would type them.
+// Settings are capture settings, each with its value as a user would type it.
 type Settings map[capture.Setting]string
 
-// Mesh returns a Config that captures everything in both families, but for what extra says.
+// Mesh returns a Config that captures everything in both families, except where extra says otherwise.
 func Mesh(t testing.TB, extra Settings) capture.Config {
 	t.Helper()
 	all := Settings{capture.InboundPorts: "*", capture.OutboundRanges: "*", capture.DualStack: "true"}
@@ -24,7 +24,7 @@ func Mesh(t testing.TB, extra Settings) capture.Config {
 	return c
 }
 
-// Scenarios between them use every kind of rule. Each backend has a golden file for each.
+// Scenarios returns rulesets that together use every kind of rule. Each backend has a golden file for each.
 func Scenarios(t testing.TB) map[string]capture.Ruleset {
 	t.Helper()
 	return map[string]capture.Ruleset{

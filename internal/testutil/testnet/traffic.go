@@ -17,14 +17,16 @@ import (
 	"github.com/mesh-capture/istio-cni/pkg/capture"
 )
 
-// patience is far more than a connection takes on a loaded machine.
-const patience = 10 * time.Second
+// callTimeout is far more than a connection takes on a loaded machine.
+const callTimeout = 10 * time.Second
 
 // Proxy is the name that the stand-in for Envoy answers with.
 const Proxy = "proxy"
 
-// Answer is what a server tells each client about the connection.
+// Answer is what every server here sends to each client: who accepted the connection, and how it looked
+// from that end. It is how a test learns where the kernel really sent a connection.
 type Answer struct {
+	// Server is the name that the server was started with.
 	Server string
 	// Port is the server's own, and Original is where a TCP client meant to go.
 	Port             uint16
@@ -43,12 +45,12 @@ func (s *Servers) Close() {
 	}
 }
 
-// Serve answers under a name on TCP and UDP ports of every address.
+// Serve listens on the TCP and UDP ports, on every address of the namespace, and answers with the name.
 func (s *Servers) Serve(n *Namespace, name string, ports ...uint16) error {
 	return n.As(User{1000, 1000}, func() error {
 		var errs []error
 		for _, port := range ports {
-			errs = append(errs, s.tcp(name, port, nil), s.udp(name, fmt.Sprintf(":%d", port)))
+			errs = append(errs, s.listenTCP(name, port, nil), s.listenUDP(name, fmt.Sprintf(":%d", port)))
 		}
 		return errors.Join(errs...)
 	})
@@ -67,9 +69,9 @@ func (s *Servers) ServeProxy(n *Namespace, c capture.Config, families []capture.
 	}
 	return n.As(user, func() error {
 		const dnsPort = 15053
-		errs := []error{s.tcp(Proxy, c.OutboundPort, outbound), s.tcp(Proxy, c.InboundPort, inbound), s.tcp(Proxy, dnsPort, nil)}
+		errs := []error{s.listenTCP(Proxy, c.OutboundPort, outbound), s.listenTCP(Proxy, c.InboundPort, inbound), s.listenTCP(Proxy, dnsPort, nil)}
 		for _, family := range families {
-			errs = append(errs, s.udp(Proxy, netip.AddrPortFrom(family.Localhost(), dnsPort).String()))
+			errs = append(errs, s.listenUDP(Proxy, netip.AddrPortFrom(family.Localhost(), dnsPort).String()))
 		}
 		return errors.Join(errs...)
 	})
@@ -80,7 +82,7 @@ var transparent = net.ListenConfig{Control: func(_, _ string, raw syscall.RawCon
 	return errors.Join(raw.Control(func(fd uintptr) { err = unix.SetsockoptInt(int(fd), unix.SOL_IP, unix.IP_TRANSPARENT, 1) }), err)
 }}
 
-func (s *Servers) tcp(name string, port uint16, forward func(netip.AddrPort) (Answer, error)) error {
+func (s *Servers) listenTCP(name string, port uint16, forward func(netip.AddrPort) (Answer, error)) error {
 	config := transparent
 	config.SetMultipathTCP(false)
 	listener, err := config.Listen(context.Background(), "tcp", fmt.Sprintf(":%d", port))
@@ -94,9 +96,9 @@ func (s *Servers) tcp(name string, port uint16, forward func(netip.AddrPort) (An
 			if err != nil {
 				return
 			}
-			answer := Answer{Server: name, Port: port, Client: plain(conn.RemoteAddr())}
-			if answer.Original, err = probe.OriginalDestination(conn); err != nil { // not tracked, so not rewritten
-				answer.Original = plain(conn.LocalAddr())
+			answer := Answer{Server: name, Port: port, Client: addrPortOf(conn.RemoteAddr())}
+			if answer.Original, err = probe.OriginalDestination(conn); err != nil { // conntrack does not know the connection, so nothing redirected it
+				answer.Original = addrPortOf(conn.LocalAddr())
 			}
 			if forward != nil && answer.Original.Port() != port {
 				if next, err := forward(answer.Original); err == nil {
@@ -110,7 +112,7 @@ func (s *Servers) tcp(name string, port uint16, forward func(netip.AddrPort) (An
 	return nil
 }
 
-func (s *Servers) udp(name, address string) error {
+func (s *Servers) listenUDP(name, address string) error {
 	socket, err := net.ListenPacket("udp", address)
 	if err != nil {
 		return err
@@ -122,14 +124,14 @@ func (s *Servers) udp(name, address string) error {
 			if err != nil {
 				return
 			}
-			answer, _ := json.Marshal(Answer{Server: name, Port: plain(socket.LocalAddr()).Port(), Client: plain(client)})
+			answer, _ := json.Marshal(Answer{Server: name, Port: addrPortOf(socket.LocalAddr()).Port(), Client: addrPortOf(client)})
 			_, _ = socket.WriteTo(answer, client) // the client reports a lost answer
 		}
 	}()
 	return nil
 }
 
-func plain(a net.Addr) netip.AddrPort {
+func addrPortOf(a net.Addr) netip.AddrPort {
 	parsed := a.(interface{ AddrPort() netip.AddrPort }).AddrPort()
 	return netip.AddrPortFrom(parsed.Addr().Unmap(), parsed.Port())
 }
@@ -148,9 +150,9 @@ type Call struct {
 func (c Call) Send() (answer Answer, err error) {
 	err = c.From.As(c.User, func() error {
 		if c.UDP {
-			return c.datagram(&answer)
+			return c.sendUDP(&answer)
 		}
-		dialer := net.Dialer{Timeout: patience}
+		dialer := net.Dialer{Timeout: callTimeout}
 		if c.Source.IsValid() {
 			dialer.LocalAddr = net.TCPAddrFromAddrPort(netip.AddrPortFrom(c.Source, 0))
 		}
@@ -159,12 +161,12 @@ func (c Call) Send() (answer Answer, err error) {
 			return err
 		}
 		defer conn.Close()
-		return errors.Join(conn.SetDeadline(time.Now().Add(patience)), json.NewDecoder(conn).Decode(&answer))
+		return errors.Join(conn.SetDeadline(time.Now().Add(callTimeout)), json.NewDecoder(conn).Decode(&answer))
 	})
 	return answer, err
 }
 
-func (c Call) datagram(answer *Answer) error {
+func (c Call) sendUDP(answer *Answer) error {
 	socket, err := net.ListenUDP(fmt.Sprintf("udp%d", capture.FamilyOf(c.To.Addr())), net.UDPAddrFromAddrPort(netip.AddrPortFrom(c.Source, 0)))
 	if err != nil {
 		return err
@@ -173,7 +175,7 @@ func (c Call) datagram(answer *Answer) error {
 	if _, err := socket.WriteToUDPAddrPort([]byte{0}, c.To); err != nil {
 		return err
 	}
-	if err := socket.SetDeadline(time.Now().Add(patience)); err != nil {
+	if err := socket.SetDeadline(time.Now().Add(callTimeout)); err != nil {
 		return err
 	}
 	buffer := make([]byte, 1024)
