@@ -18,6 +18,8 @@ import (
 	"strings"
 	"syscall"
 	"time"
+
+	"github.com/mesh-capture/istio-cni/internal/remedy"
 )
 
 // cacheLife bounds how far an image lags behind the distribution's security fixes.
@@ -35,7 +37,7 @@ type Packages struct {
 func Download(ctx context.Context, cache, arch string, names ...string) (*Packages, error) {
 	for _, program := range []string{"apt-get", "dpkg-deb"} {
 		if _, err := exec.LookPath(program); err != nil {
-			return nil, fmt.Errorf("the image's iptables comes from Debian's packages: %w; build on Debian, or in a Debian container", err)
+			return nil, remedy.Wrap(fmt.Errorf("the image's iptables comes from Debian's packages: %w", err), "build on Debian, or in a Debian container")
 		}
 	}
 	dir, err := filepath.Abs(filepath.Join(cache, arch))
@@ -63,7 +65,7 @@ func Download(ctx context.Context, cache, arch string, names ...string) (*Packag
 	p := &Packages{files: Layer{}, control: map[string][]byte{}}
 	for _, name := range names {
 		if err := p.unpack(ctx, name, debOf(debs, name)); err != nil {
-			return nil, fmt.Errorf("unpack %s: %w; delete %s to download it again", name, err, dir)
+			return nil, remedy.Wrap(fmt.Errorf("unpack %s: %w", name, err), "delete %s to download it again", dir)
 		}
 	}
 	return p, nil

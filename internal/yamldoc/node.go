@@ -60,7 +60,8 @@ func Get(node *yaml.Node, keys ...string) *yaml.Node {
 
 // Text returns the scalar under keys as it was written, or "".
 func Text(node *yaml.Node, keys ...string) string {
-	if node = Get(node, keys...); IsNull(node) {
+	node = Get(node, keys...)
+	if IsNull(node) {
 		return ""
 	}
 	return node.Value

@@ -92,7 +92,8 @@ func parseJSON(text []byte) ([]*yaml.Node, bool) {
 		parent := open[len(open)-1]
 		parent.Content = append(parent.Content, node)
 		if node.Kind != yaml.ScalarNode {
-			if open = append(open, node); len(open) > MaxDepth+2 {
+			open = append(open, node)
+			if len(open) > MaxDepth+2 {
 				return top.Content, true // the expander reports it
 			}
 		}

@@ -11,6 +11,8 @@ import (
 	"go.yaml.in/yaml/v3"
 	"golang.org/x/text/encoding/unicode"
 	k8syaml "sigs.k8s.io/yaml"
+
+	"github.com/mesh-capture/istio-cni/internal/remedy"
 )
 
 func TestEveryFormReadsAlike(t *testing.T) {
@@ -147,5 +149,16 @@ func TestWriteKeepsEveryText(t *testing.T) {
 		if got, err := k8syaml.YAMLToJSON(out.Bytes()); err != nil || !bytes.Equal(got, want) {
 			t.Fatalf("%q is written as %q, which reads as %s, %v; want %s", text, &out, got, err, want)
 		}
+	}
+}
+
+func TestAnErrorYieldsItsRemedyApartFromItsCause(t *testing.T) {
+	_, err := Parse("f", []byte("a; b: 1\na; b: 2\n"))
+	if err == nil {
+		t.Fatal("a duplicate key was accepted")
+	}
+	cause, advice := remedy.Split(err)
+	if cause != `f:2: duplicate key "a; b", first on line 1` || advice != "merge the two, or put --- between two documents" {
+		t.Errorf("%q splits into %q and %q", err, cause, advice)
 	}
 }

@@ -12,6 +12,7 @@ import (
 
 	"github.com/mesh-capture/istio-cni/internal/operator/config"
 	"github.com/mesh-capture/istio-cni/internal/operator/migrate"
+	"github.com/mesh-capture/istio-cni/internal/remedy"
 )
 
 func (a *app) migrateCommand() *cobra.Command {
@@ -73,7 +74,7 @@ func (a *app) injectorValues(ctx context.Context) (config.Source, error) {
 	}
 	configMap, err := client.ConfigMaps(namespace).Get(ctx, name, metav1.GetOptions{})
 	if err != nil {
-		return source, fmt.Errorf("read %s: %w; give Istio's namespace with -n, or name a file to convert", source.Name, err)
+		return source, remedy.Wrap(fmt.Errorf("read %s: %w", source.Name, err), "give Istio's namespace with -n, or name a file to convert")
 	}
 	source.Data = []byte(configMap.Data["values"])
 	return source, nil

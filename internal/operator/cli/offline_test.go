@@ -197,7 +197,8 @@ func TestGenerateIntoDirectoriesAndCompare(t *testing.T) {
 	t.Chdir(t.TempDir())
 	const file = "a/Base/Pilot/Cni/Cni.yaml"
 	exists := func() bool { _, err := os.Stat(filepath.FromSlash(file)); return err == nil }
-	if offlineOutput(t, "", "manifest generate -s profile=cni -o a --dry-run"); exists() {
+	offlineOutput(t, "", "manifest generate -s profile=cni -o a --dry-run")
+	if exists() {
 		t.Error("a dry run wrote a file")
 	}
 	offlineOutput(t, "", "manifest generate -s profile=cni -o a")
@@ -210,7 +211,8 @@ func TestGenerateIntoDirectoriesAndCompare(t *testing.T) {
 		!strings.Contains(stdout, "\n+        image: localhost/mesh-capture/install-cni:next\n") {
 		t.Errorf("exit %d:\n%s", code, stdout)
 	}
-	if offlineOutput(t, "", "manifest generate -s profile=empty -o a"); exists() {
+	offlineOutput(t, "", "manifest generate -s profile=empty -o a")
+	if exists() {
 		t.Error("a disabled component's file stayed")
 	}
 }

@@ -15,6 +15,7 @@ import (
 	"k8s.io/client-go/tools/clientcmd"
 
 	"github.com/mesh-capture/istio-cni/internal/operator/api"
+	"github.com/mesh-capture/istio-cni/internal/remedy"
 	"github.com/mesh-capture/istio-cni/internal/suggest"
 	"github.com/mesh-capture/istio-cni/internal/version"
 )
@@ -136,7 +137,7 @@ func flagError(cmd *cobra.Command, err error) error {
 			hint = "did you mean --" + nearest + "?"
 		}
 	}
-	return exit(exitUsage, fmt.Errorf("%w; %s", err, hint))
+	return exit(exitUsage, remedy.Wrap(err, "%s", hint))
 }
 
 // restConfig finds the cluster as kubectl does, or from inside a pod.

@@ -36,8 +36,11 @@ func (a *app) verifyCommand() *cobra.Command {
 			var objects []*unstructured.Unstructured
 			if fromInput {
 				objects, err = a.expectedByInput(cmd.Context(), c, detected, &f)
-			} else if objects, err = c.Expected(cmd.Context(), f.revision); err == nil && len(objects) == 0 {
-				err = fmt.Errorf("nothing is installed in the cluster at %s (revision: %s)", c.Host(), cmp.Or(f.revision, "any"))
+			} else {
+				objects, err = c.Expected(cmd.Context(), f.revision)
+				if err == nil && len(objects) == 0 {
+					err = fmt.Errorf("nothing is installed in the cluster at %s (revision: %s)", c.Host(), cmp.Or(f.revision, "any"))
+				}
 			}
 			if err != nil {
 				return err

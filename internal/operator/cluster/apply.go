@@ -20,6 +20,7 @@ import (
 
 	"github.com/mesh-capture/istio-cni/internal/operator/api"
 	"github.com/mesh-capture/istio-cni/internal/operator/render"
+	"github.com/mesh-capture/istio-cni/internal/remedy"
 	"github.com/mesh-capture/istio-cni/internal/version"
 )
 
@@ -138,16 +139,17 @@ func (c *Client) patchMetadata(ctx context.Context, live client.Object, fields m
 
 // refusal adds the remedy to an apply's error.
 func refusal(o client.Object, err error) error {
-	remedy := ""
+	cause := fmt.Errorf("apply %s: %w", refOf(o), err)
+	// The API server has no reason code for an immutable field or an escalation, only these words.
 	switch {
 	case meta.IsNoMatchError(err):
-		remedy = "; install the CRD of that kind first"
+		return remedy.Wrap(cause, "install the CRD of that kind first")
 	case apierrors.IsInvalid(err) && (strings.Contains(err.Error(), "immutable") || strings.Contains(err.Error(), "cannot change")):
-		remedy = "; keep the field's present value, or delete the object and run again"
+		return remedy.Wrap(cause, "keep the field's present value, or delete the object and run again")
 	case apierrors.IsForbidden(err) && strings.Contains(err.Error(), "attempting to grant"):
-		remedy = "; an installer must hold every permission that it grants"
+		return remedy.Wrap(cause, "an installer must hold every permission that it grants")
 	}
-	return fmt.Errorf("apply %s: %w%s", refOf(o), err, remedy)
+	return cause
 }
 
 // setUsers rewrites who needs an object. The first of them becomes its holder, unless the object

@@ -20,6 +20,7 @@ import (
 
 	"github.com/mesh-capture/istio-cni/internal/operator/api"
 	"github.com/mesh-capture/istio-cni/internal/operator/render"
+	"github.com/mesh-capture/istio-cni/internal/remedy"
 )
 
 // FieldManager is the name under which everything is applied. Istio's installers use it too.
@@ -55,7 +56,7 @@ func New(config *rest.Config) (*Client, error) {
 func (c *Client) Detect() (render.Cluster, error) {
 	found, err := render.Discover(c.discovery)
 	if err != nil {
-		return found, fmt.Errorf("ask the cluster at %s for its version: %w; check --kubeconfig and --context", c.host, err)
+		return found, remedy.Wrap(fmt.Errorf("ask the cluster at %s for its version: %w", c.host, err), "check --kubeconfig and --context")
 	}
 	return found, nil
 }

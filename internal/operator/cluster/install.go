@@ -62,7 +62,8 @@ func (c *Client) Apply(ctx context.Context, p *Plan) Result {
 		group.Go(func() {
 			defer close(r.done)
 			if parent != nil && !p.options.Unordered {
-				if <-parent.done; IsPending(parent.err) {
+				<-parent.done
+				if IsPending(parent.err) {
 					r.err = Pending("waiting for the components before it")
 					return
 				}
@@ -82,7 +83,8 @@ func (c *Client) Apply(ctx context.Context, p *Plan) Result {
 
 	pending := false
 	for _, component := range p.install.Components {
-		if r := runs[component.Name]; component.State == render.Enabled {
+		if component.State == render.Enabled {
+			r := runs[component.Name]
 			result.Components[component.Name], result.Changes = r.err, append(result.Changes, r.changes...)
 			pending = pending || IsPending(r.err)
 		}
@@ -109,7 +111,7 @@ func (c *Client) applyComponent(ctx context.Context, p *Plan, component render.C
 				return nil, err
 			}
 		}
-		// Agents in another namespace would remove the new agents' entry as they stop.
+		// Agents in another namespace would remove the new agents' block from the CNI configuration as they stop.
 		moved := slices.DeleteFunc(slices.Clone(p.removals), func(r removal) bool {
 			return componentOf(r.object) != api.CNI || !r.holdsAgents() || r.object.Namespace == component.Namespace
 		})
@@ -127,7 +129,7 @@ func (c *Client) applyComponent(ctx context.Context, p *Plan, component render.C
 			crds = nil
 		}
 		objects = append(objects, it.stamped)
-		if it.settled {
+		if it.upToDate {
 			continue
 		}
 		if err := c.apply(ctx, owner, it.stamped); err != nil {

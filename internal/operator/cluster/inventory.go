@@ -83,7 +83,8 @@ func (c *Client) list(ctx context.Context, kind schema.GroupVersionKind, options
 			page.Items[i].SetGroupVersionKind(kind)
 			found = append(found, &page.Items[i])
 		}
-		if next = page.Continue; next == "" {
+		next = page.Continue
+		if next == "" {
 			return found, nil
 		}
 	}

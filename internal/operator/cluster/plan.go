@@ -70,8 +70,8 @@ type item struct {
 	write
 	stamped *unstructured.Unstructured
 	change  Change
-	// settled is set when applying would do nothing.
-	settled bool
+	// upToDate is set when applying would do nothing.
+	upToDate bool
 }
 
 // Plan works out what an install would change, and changes nothing.
@@ -213,7 +213,7 @@ func (c *Client) planObject(ctx context.Context, p *Plan, stamped *unstructured.
 		// istiod edits its own webhooks, so the controller writes other components only when their rendering changes.
 		if owner.Stored && it.change.Component != api.CNI && slices.Contains(usersOf(it.live), owner.user()) &&
 			it.live.GetAnnotations()[digestAnnotation] == stamped.GetAnnotations()[digestAnnotation] {
-			it.change.Action, it.settled = Unchanged, true
+			it.change.Action, it.upToDate = Unchanged, true
 			return it, nil
 		}
 	}
@@ -238,7 +238,7 @@ func (c *Client) planObject(ctx context.Context, p *Plan, stamped *unstructured.
 	it.change.Details = differences(it.live, result, it.change.Action == Adopt)
 	if len(it.change.Details) == 0 && it.change.Action == Update {
 		it.change.Action = Unchanged
-		it.settled = it.takeover.entries == nil && maps.Equal(it.live.GetAnnotations(), result.GetAnnotations())
+		it.upToDate = it.takeover.entries == nil && maps.Equal(it.live.GetAnnotations(), result.GetAnnotations())
 	}
 	return it, nil
 }

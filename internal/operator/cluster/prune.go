@@ -43,8 +43,9 @@ type selection struct {
 type removal struct {
 	object  *object
 	leaving func(user) bool
-	heirs   []user
-	keptFor string
+	// nextOwners are the installs that still need the object. The first of them takes it over.
+	nextOwners []user
+	keptFor    string
 }
 
 func (r removal) change() Change {
@@ -70,28 +71,29 @@ func (r removal) holdsAgents() bool {
 }
 
 func (c *Client) planRemovals(ctx context.Context, present []*object, s selection) (removals []removal, notes []string, err error) {
-	var cniHeirs []user
-	var cniLeavers []string // revisions
+	var cniNextOwners []user
+	var revisionsLeavingCNI []string
 	for _, o := range present {
 		users := usersOf(o)
-		heirs := slices.DeleteFunc(slices.Clone(users), s.leaving)
+		nextOwners := slices.DeleteFunc(slices.Clone(users), s.leaving)
 		isCNI := componentOf(o) == api.CNI
 		if isCNI {
-			cniHeirs = union(cniHeirs, heirs)
+			cniNextOwners = union(cniNextOwners, nextOwners)
 		}
-		if selected := len(heirs) < len(users) || s.unowned && len(users) == 0; !selected || !s.covers(o) || o.Labels[notPrunedLabel] == "true" {
+		selected := len(nextOwners) < len(users) || s.unowned && len(users) == 0
+		if !selected || !s.covers(o) || o.Labels[notPrunedLabel] == "true" {
 			continue
 		}
-		r := removal{object: o, leaving: s.leaving, heirs: heirs, keptFor: listUsers(heirs)}
-		if _, held := holderOf(o); !held && !s.unowned && len(heirs) == 0 {
+		r := removal{object: o, leaving: s.leaving, nextOwners: nextOwners, keptFor: listUsers(nextOwners)}
+		if _, held := holderOf(o); !held && !s.unowned && len(nextOwners) == 0 {
 			r.keptFor = "the tool that last installed it"
 		}
 		if isCNI && s.force {
-			r.heirs, r.keptFor = nil, ""
+			r.nextOwners, r.keptFor = nil, ""
 		}
 		removals = append(removals, r)
 		if isCNI {
-			cniLeavers = append(cniLeavers, o.Labels[revisionLabel])
+			revisionsLeavingCNI = append(revisionsLeavingCNI, o.Labels[revisionLabel])
 		}
 	}
 
@@ -102,8 +104,9 @@ func (c *Client) planRemovals(ctx context.Context, present []*object, s selectio
 	if agents < 0 || s.cniStays {
 		return removals, nil, nil
 	}
-	if len(cniHeirs) > 0 && !s.force { // a DaemonSet that was deleted and restored has forgotten them
-		removals[agents].heirs, removals[agents].keptFor = cniHeirs, listUsers(cniHeirs)
+	// A DaemonSet that was deleted and restored no longer lists its other users, but the other objects do.
+	if len(cniNextOwners) > 0 && !s.force {
+		removals[agents].nextOwners, removals[agents].keptFor = cniNextOwners, listUsers(cniNextOwners)
 		return removals, nil, nil
 	}
 	injectors, err := c.injectorsNeedingCNI(ctx)
@@ -119,7 +122,7 @@ func (c *Client) planRemovals(ctx context.Context, present []*object, s selectio
 		switch {
 		case s.unowned, slices.ContainsFunc(usersOf(injector), s.leaving) && (s.rewritesPilot || s.covers(injector)):
 			// This run removes or reconfigures that istiod.
-		case s.force || slices.Contains(cniLeavers, revision):
+		case s.force || slices.Contains(revisionsLeavingCNI, revision):
 			notes = append(notes, fmt.Sprintf("The istiod of revision %s leaves capture to the CNI (%s), so its new pods will not start without it. Give it the values from `istio-operator manifest values`.", revision, refOf(injector)))
 		default:
 			others = append(others, "the istiod of revision "+revision)
@@ -148,7 +151,8 @@ func (c *Client) remove(ctx context.Context, removals []removal, options Options
 	for _, name := range append(order, removalOrder...) {
 		own := slices.DeleteFunc(slices.Clone(removals), func(r removal) bool { return componentOf(r.object) != name })
 		done, err := c.removeComponent(ctx, name, own, options)
-		if changes = append(changes, done...); err != nil {
+		changes = append(changes, done...)
+		if err != nil {
 			if !IsPending(err) {
 				options.report(name, Failed, "not removed")
 			}
@@ -197,7 +201,7 @@ func (c *Client) release(ctx context.Context, r removal) error {
 	if r.keptFor == "" {
 		return c.delete(ctx, r.object)
 	}
-	return c.setUsers(ctx, r.object, func(users []user) []user { return union(slices.DeleteFunc(users, r.leaving), r.heirs) })
+	return c.setUsers(ctx, r.object, func(users []user) []user { return union(slices.DeleteFunc(users, r.leaving), r.nextOwners) })
 }
 
 // delete removes the very object that was read, and not a successor of the same name.

@@ -130,12 +130,12 @@ func (c *Client) Remove(ctx context.Context, r *Removal) ([]Change, error) {
 // finalize clears the finalizers of deleted resources. A running controller gets a while to do so
 // itself, since it may have been applying an object as the resource went.
 func (c *Client) finalize(ctx context.Context, resources []*unstructured.Unstructured) error {
-	var patience Options
+	var controllerWait Options
 	if len(resources) > 0 && c.controllerRuns(ctx) {
-		patience.Timeout = 15 * time.Second
+		controllerWait.Timeout = 15 * time.Second
 	}
 	for _, resource := range resources {
-		if await(ctx, "", patience, func() (string, error) {
+		if await(ctx, "", controllerWait, func() (string, error) {
 			live, err := c.live(ctx, resource)
 			if live == nil {
 				return "", err
@@ -144,7 +144,7 @@ func (c *Client) finalize(ctx context.Context, resources []*unstructured.Unstruc
 		}) == nil {
 			continue
 		}
-		patience.Timeout = 0
+		controllerWait.Timeout = 0
 		if err := c.SetFinalizer(ctx, resource, false); err != nil {
 			return err
 		}

@@ -197,12 +197,14 @@ func (l *loader) checkK8s(part Part) {
 			l.refuse(at, errors.New("needs the kind and the name of the object to edit"))
 		}
 		for j, patch := range overlay.Patches {
-			if _, err := treepath.Parse(patch.Path); strings.TrimSpace(patch.Path) != "" {
+			if strings.TrimSpace(patch.Path) != "" {
+				_, err := treepath.Parse(patch.Path)
 				l.refuse(at.Keys("patches").With(treepath.Index(j)).Keys("path"), err)
 			}
 		}
 	}
-	if k8s.Overlays = nil; part.Of == api.Base && !reflect.ValueOf(k8s).IsZero() {
+	k8s.Overlays = nil
+	if part.Of == api.Base && !reflect.ValueOf(k8s).IsZero() {
 		l.refuse(at, errors.New("base has no workload, so it takes only overlays"))
 	}
 

@@ -12,6 +12,7 @@ import (
 
 	"github.com/mesh-capture/istio-cni/internal/operator/schema"
 	"github.com/mesh-capture/istio-cni/internal/operator/treepath"
+	"github.com/mesh-capture/istio-cni/internal/remedy"
 	"github.com/mesh-capture/istio-cni/internal/yamldoc"
 )
 
@@ -53,7 +54,7 @@ func (l *loader) set(tree map[string]any, assignment string) {
 	keepAssignedText(tree, path, node)
 	value, mistakes := shape.Decode(node, path)
 	if len(mistakes) > 0 && secondAssignment.MatchString(text) {
-		mistakes[0].Err = fmt.Errorf("%w; give each assignment its own --set", mistakes[0].Err)
+		mistakes[0].Err = remedy.Wrap(mistakes[0].Err, "give each assignment its own --set")
 	}
 	l.reportMistakes(source, mistakes)
 
@@ -113,7 +114,8 @@ func valueNode(shape *schema.Shape, text string) (*yaml.Node, error) {
 		}
 		list := yamldoc.List()
 		for _, item := range listItem.FindAllString(text, -1) {
-			if item = strings.TrimSpace(item); item != "" {
+			item = strings.TrimSpace(item)
+			if item != "" {
 				list.Content = append(list.Content, scalarNode(items, item))
 			}
 		}

@@ -71,7 +71,7 @@ func captureValues() map[string]capture.Setting {
 }
 
 // valuesShape is the chart's schema plus the values of Istio's charts that this program reads.
-// All others pass unjudged, unless their key is a near miss of one of these.
+// All others pass unchecked, unless their key is a near miss of one of these.
 func valuesShape() *schema.Shape {
 	values := must(schema.FromJSONSchema(chartSchemaJSON()))
 	text, flag := schema.Of(schema.String), schema.Of(schema.Boolean)

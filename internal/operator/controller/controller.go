@@ -1,6 +1,6 @@
 // Package controller reconciles the IstioOperator resources in a cluster, through the same pipeline
 // as the command line. A reconcile never waits for pods: it looks, reports and comes back, so an
-// edit that mends a broken install takes effect at once.
+// edit that fixes a broken install takes effect at once.
 package controller
 
 import (

@@ -5,6 +5,7 @@ import (
 	"net"
 	"net/http"
 	"strings"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -180,9 +181,9 @@ func TestResourcesShareTheCNIWithoutFighting(t *testing.T) {
 	w.apply("third", "{profile: cni, revision: third}")
 	w.awaitStatus("third", api.StateHealthy, "configures it")
 	w.barrier("{profile: empty}") // the holder takes up the list of sharers once
-	settled := w.get(agentSet, ".metadata.resourceVersion")
+	before := w.get(agentSet, ".metadata.resourceVersion")
 	w.barrier("{profile: empty}")
-	if w.get(agentSet, ".metadata.resourceVersion") != settled || w.get(agentSet, ".metadata.generation") != "1" {
+	if w.get(agentSet, ".metadata.resourceVersion") != before || w.get(agentSet, ".metadata.generation") != "1" {
 		t.Error("the sharers keep writing the DaemonSet")
 	}
 	w.kubectl("delete", "iop/third", "--timeout=2m")
@@ -267,10 +268,19 @@ func TestOnlyTheLeaderWorks(t *testing.T) {
 	w.pipe(`{apiVersion: coordination.k8s.io/v1, kind: Lease, metadata: {name: istio-operator-lock, namespace: istio-operator},
   spec: {holderIdentity: another, leaseDurationSeconds: 3600}}`, "apply", "-f", "-")
 	w.apply("mesh", "{profile: cni}")
+	var leaseReads, resourceRequests atomic.Int32
+	w.onRequest = func(request *http.Request) {
+		switch path := request.URL.Path; {
+		case strings.HasSuffix(path, "/leases/istio-operator-lock"):
+			leaseReads.Add(1)
+		case strings.Contains(path, "/istiooperators"):
+			resourceRequests.Add(1)
+		}
+	}
 	stop := w.start(Settings{LeaseNamespace: "istio-operator"})
-	time.Sleep(2 * time.Second)
-	if w.exists(agentSet) {
-		t.Error("it worked while another held the lease")
+	testkube.Eventually(t, "it has found the lease taken, and tried again", func() bool { return leaseReads.Load() >= 2 })
+	if resourceRequests.Load() > 0 || w.exists(agentSet) {
+		t.Error("it read resources, or installed one, while another held the lease")
 	}
 	w.pipe("", "delete", "-n", "istio-operator", "lease/istio-operator-lock")
 	w.awaitStatus("mesh", api.StateHealthy, "")

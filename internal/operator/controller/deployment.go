@@ -35,7 +35,8 @@ func (d Deployment) Install(ctx context.Context, detected render.Cluster) (clust
 	}
 	values := map[string]any{"revision": d.Revision, "watchedNamespaces": strings.Join(watched, ","), "imagePullSecrets": secrets, "enableCRDTemplates": true}
 	for key, value := range map[string]string{"hub": d.Hub, "tag": d.Tag} {
-		if value = strings.TrimSpace(value); value != "" {
+		value = strings.TrimSpace(value)
+		if value != "" {
 			values[key] = value
 		}
 	}
@@ -61,7 +62,8 @@ func (d Deployment) Reconciles(resource cluster.Owner) error {
 func cleanList(items []string) []string {
 	var cleaned []string
 	for _, item := range items {
-		if item = strings.TrimSpace(item); item != "" {
+		item = strings.TrimSpace(item)
+		if item != "" {
 			cleaned = append(cleaned, item)
 		}
 	}

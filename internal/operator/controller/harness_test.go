@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"log/slog"
+	"net/http"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -32,6 +33,8 @@ type world struct {
 	*testkube.Server
 	*testkube.Workloads
 	admin *cluster.Client
+	// onRequest, if set before start, is called with each request that the controller makes.
+	onRequest func(*http.Request)
 }
 
 // newWorld uses the package's API server, on which every workload is reported ready unless it is held.
@@ -88,6 +91,9 @@ func (w *world) start(settings Settings) (stop func()) {
 		settings.Timeout = time.Hour
 	}
 	config := w.ConfigFor(w.Token(w, "istio-operator", "istio-operator"))
+	if w.onRequest != nil {
+		config.Wrap(func(next http.RoundTripper) http.RoundTripper { return observer{next, w.onRequest} })
+	}
 	ctx, cancel := context.WithCancel(context.Background())
 	done := make(chan error)
 	go func() { done <- Run(ctx, config, settings, slog.New(slog.NewTextHandler(w.Output(), nil))) }()
@@ -99,6 +105,16 @@ func (w *world) start(settings Settings) (stop func()) {
 	})
 	w.Cleanup(stop)
 	return stop
+}
+
+type observer struct {
+	next    http.RoundTripper
+	observe func(*http.Request)
+}
+
+func (o observer) RoundTrip(request *http.Request) (*http.Response, error) {
+	o.observe(request)
+	return o.next.RoundTrip(request)
 }
 
 func (w *world) pipe(stdin string, args ...string) string {

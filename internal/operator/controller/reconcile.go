@@ -24,7 +24,7 @@ import (
 	"github.com/mesh-capture/istio-cni/internal/operator/render"
 )
 
-// resync is how often a settled resource is looked at: it notices agents that turned unready, and
+// resync is how often a resource is reconciled when nothing has changed: it notices agents that turned unready, and
 // charts that appeared on disk.
 const resync = 5 * time.Minute
 

@@ -26,7 +26,8 @@ func parseFilter(text string, allowField bool) (filter, error) {
 		return f, fmt.Errorf("%q is not Kind:namespace:name; write it like DaemonSet:*:istio-cni-node", text)
 	}
 	for i, part := range parts[:3] {
-		if part = strings.TrimSpace(part); part == "" || part == "*" {
+		part = strings.TrimSpace(part)
+		if part == "" || part == "*" {
 			continue
 		}
 		var err error

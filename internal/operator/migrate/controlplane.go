@@ -69,7 +69,8 @@ func component(spec *yaml.Node, feature, name string) *yaml.Node {
 	if on, _ := yamldoc.Bool(enabled); feature == "gateways" && on {
 		enabled = nil
 	}
-	if enabled = switchOf(enabled, own); !yamldoc.IsNull(enabled) {
+	enabled = switchOf(enabled, own)
+	if !yamldoc.IsNull(enabled) {
 		yamldoc.Set(fields, "enabled", enabled)
 	}
 	if yamldoc.Text(fields, "namespace") == "" && yamldoc.Text(namespace) != "" {

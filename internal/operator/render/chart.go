@@ -103,7 +103,8 @@ func embedded(name string) (*chart.Chart, error) {
 	return loader.LoadFiles(files)
 }
 
-// chartRefusal is a template's own `fail`, whose position means nothing to the user.
+// chartRefusal is a template's own `fail`, whose position means nothing to the user. Helm gives it no
+// error type, so it can be told only by its text.
 var chartRefusal = regexp.MustCompile(`(?s)^execution error at \(.*?\): (.*)`)
 
 // renderChart uses up the chart: Helm changes it.

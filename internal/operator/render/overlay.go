@@ -38,7 +38,7 @@ func applyOverlays(cfg *config.Config, part config.Part, objects []*unstructured
 	return lastEdit, nil
 }
 
-// overlayTarget finds the object by kind and name. The namespace only settles a tie, so that objects
+// overlayTarget finds the object by kind and name. The namespace only breaks a tie, so that objects
 // which a chart puts elsewhere can be edited too.
 func overlayTarget(overlay api.Overlay, namespace string, objects []*unstructured.Unstructured) (*unstructured.Unstructured, error) {
 	var matches []*unstructured.Unstructured

@@ -100,7 +100,8 @@ func (s *Shape) field(key string) (*Shape, error) {
 	names := slices.Sorted(maps.Keys(s.Fields))
 	nearest, found := suggest.Nearest(key, names)
 	if !s.Closed {
-		if nearest, found = suggest.Within(key, names, min(len(key)/4, 2)); !found {
+		nearest, found = suggest.Within(key, names, min(len(key)/4, 2))
+		if !found {
 			return s.Rest, nil
 		}
 	}
@@ -125,7 +126,7 @@ func (d *decoder) scalar(s *Shape, node *yaml.Node, at treepath.Path) any {
 		if !fits {
 			continue
 		}
-		if err := s.judge(node.Value); err != nil {
+		if err := s.checkValue(node.Value); err != nil {
 			d.report(node, at, err)
 		}
 		return value
@@ -134,7 +135,7 @@ func (d *decoder) scalar(s *Shape, node *yaml.Node, at treepath.Path) any {
 	return untyped(node, at)
 }
 
-func (s *Shape) judge(text string) error {
+func (s *Shape) checkValue(text string) error {
 	if len(s.Enum) > 0 && !slices.Contains(s.Enum, text) {
 		choices := slices.DeleteFunc(slices.Clone(s.Enum), func(choice string) bool { return choice == "" })
 		if nearest, ok := suggest.Nearest(text, choices); ok {

@@ -17,7 +17,8 @@ func (p Path) Get(tree map[string]any) (any, bool) {
 		if key, isKey := step.(Key); isKey {
 			m, _ := node.(map[string]any)
 			var found bool
-			if node, found = m[string(key)]; !found {
+			node, found = m[string(key)]
+			if !found {
 				return nil, false
 			}
 			continue

@@ -34,7 +34,8 @@ func merge(under, over any, at Path, keys ListKeys) any {
 		out := make([]any, 0, len(over))
 		var fields []string
 		if base, isList := under.([]any); isList && keys != nil && len(over) > 0 {
-			if fields = keys(at); fields != nil {
+			fields = keys(at)
+			if fields != nil {
 				out = merge(nil, base, nil, nil).([]any)
 			}
 		}

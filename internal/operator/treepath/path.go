@@ -85,7 +85,8 @@ func Parse(text string) (Path, error) {
 		if err != nil {
 			return nil, err
 		}
-		if path = append(path, step); len(path) > maxSteps {
+		path = append(path, step)
+		if len(path) > maxSteps {
 			return nil, fmt.Errorf("the path has more than %d elements", maxSteps)
 		}
 		switch {
@@ -149,7 +150,8 @@ func closing(text string) int {
 		case '[':
 			depth++
 		case ']':
-			if depth--; depth == 0 {
+			depth--
+			if depth == 0 {
 				return i
 			}
 		}
