@@ -95,7 +95,7 @@ func TestTheLinesOnTheSocket(t *testing.T) {
 		}
 	}
 	want := Report{Pod: PodRef{"shop", "web", "1"}, Result: Captured, Reason: "r", Step: StepAPIServer, Backend: "nftables", HostBackend: "nftables", Netns: "/n", Duration: 5}
-	if got := <-handler.reports; got != want {
+	if got := <-handler.reports; !reflect.DeepEqual(got, want) {
 		t.Errorf("got the report %+v, want %+v", got, want)
 	}
 }
