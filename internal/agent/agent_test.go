@@ -259,6 +259,15 @@ func TestAnIdleAgentOnlyKeepsItsWatchesOpen(t *testing.T) {
 	}
 }
 
+func TestTheUsersGCSettingWins(t *testing.T) {
+	for setting, want := range map[string]float64{"GOGC=": gcPercent, "GOGC=200": 200} {
+		a := testagent.NewNode(t, testkube.Shared(t)).Start(setting).WaitReady()
+		if got := a.Metric("go_gc_gogc_percent"); got != want {
+			t.Errorf("%s: got %v, want %v", setting, got, want)
+		}
+	}
+}
+
 func TestATakenHealthPortExits1AndChangesNothing(t *testing.T) {
 	n := testagent.NewNode(t, testkube.Shared(t))
 	taken, err := net.Listen("tcp", ":0")

@@ -79,13 +79,15 @@ func TestDeletionsAreBoundedPerWorkload(t *testing.T) {
 
 func TestTheBudgetHoldsWhenWorkersDeleteAtOnce(t *testing.T) {
 	n := newNode(t, testagent.Rule("", "pods", "delete"))
-	var pods []*corev1.Pod
-	for i := range 12 {
-		pods = append(pods, n.pod(fmt.Sprint("web-", i), testagent.Broken(), ownedBy("web")))
+	proxy := n.UseProxy()
+	a := n.start("REPAIR_DELETE_PODS=true")
+	for range 3 {
+		n.wantEvents(n.pod("web-0", testagent.Broken(), ownedBy("web")), "DeleteBrokenPod")
 	}
-	// No deletion reaches the server until the agent has tried to delete every pod.
+
+	// Two deletions are left. None reaches the server until the agent has tried to delete nine more pods.
 	proceed := make(chan struct{})
-	n.UseProxy().SetFault(func(_ http.ResponseWriter, r *http.Request) bool {
+	proxy.SetFault(func(_ http.ResponseWriter, r *http.Request) bool {
 		if r.Method == http.MethodDelete {
 			select {
 			case <-proceed:
@@ -94,12 +96,11 @@ func TestTheBudgetHoldsWhenWorkersDeleteAtOnce(t *testing.T) {
 		}
 		return false
 	})
-	a := n.start("REPAIR_DELETE_PODS=true")
-	for _, pod := range pods {
-		n.waitActing(pod)
+	for i := range 9 {
+		n.waitActing(n.pod(fmt.Sprint("web-", i+1), testagent.Broken(), ownedBy("web")))
 	}
 	if strings.Contains(a.Log(), "DeleteLimitReached") {
-		t.Error("it says that five pods were deleted before any was")
+		t.Error("it says that five pods were deleted when only three were")
 	}
 	close(proceed)
 	n.Eventually("the other pods are told of the limit", func() bool { return strings.Count(a.Log(), "event=DeleteLimitReached") == 7 })

@@ -16,9 +16,9 @@ import (
 	"github.com/mesh-capture/istio-cni/internal/netfilter"
 )
 
-// workers is how many pods are checked at once. More would tolerate more hung pods, but each worker
-// that is inside a namespace holds a thread, and perhaps an iptables process, against the agent's memory.
-const workers = 8
+// workers is how many pods are checked at once. More would tolerate more hung pods, but each busy
+// worker adds a thread and its garbage to the agent's memory.
+const workers = 4
 
 // Agent is what the agent gives repair: settings of its own, and what its parts share.
 type Agent struct {
