@@ -10,7 +10,7 @@ import (
 	"github.com/mesh-capture/istio-cni/internal/testutil/testnode"
 )
 
-// faults strikes the node for as long as pods come and go.
+// faults injects faults into the node for as long as pods come and go.
 type faults struct {
 	*soak
 	random   *rand.Rand
@@ -20,7 +20,7 @@ type faults struct {
 	lastAgent map[string]float64
 }
 
-func (f *faults) strike(t *testing.T) {
+func (f *faults) inject(t *testing.T) {
 	f.random = rand.New(rand.NewPCG(*seed, 0))
 	for f.working.Load() > 0 {
 		if f.lastAgent == nil && float64(f.begun.Load()) >= killShare*float64(*total) {
@@ -46,7 +46,7 @@ func (f *faults) wait(atMost time.Duration) {
 	time.Sleep(time.Duration(f.random.Int64N(int64(atMost))))
 }
 
-// killAgent often adds a second fault while the agent is away, since that is when they bite.
+// killAgent often adds a second fault while the agent is away, since that is when they do harm.
 func (f *faults) killAgent(t *testing.T) {
 	agent := f.Agent(t)
 	f.Kill(t, f.PID(t, agent, "install-cni"))

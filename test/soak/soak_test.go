@@ -1,6 +1,6 @@
 //go:build soak
 
-// Package soak starts and deletes pods on a real node while faults strike, and counts broken promises.
+// Package soak starts and deletes pods on a real node while it injects faults, and counts broken promises.
 package soak
 
 import (
@@ -45,7 +45,7 @@ type soak struct {
 	// throughPlugin says, for each mesh pod, whether our entry was in the configuration that added it.
 	throughPlugin map[string]bool
 	// The mesh pods whose first connection went past the proxy, and those that failed validation once.
-	uncaptured, held []string
+	uncaptured, failedValidation []string
 }
 
 func TestSoak(t *testing.T) {
@@ -61,7 +61,7 @@ func TestSoak(t *testing.T) {
 		running.Go(func() { t.Run(fmt.Sprint("pods ", worker), s.churn) })
 	}
 	faults := &faults{soak: s, counts: map[string]int{}}
-	running.Go(func() { t.Run("faults", faults.strike) })
+	running.Go(func() { t.Run("faults", faults.inject) })
 	running.Wait()
 	elapsed := time.Since(start)
 
@@ -76,7 +76,7 @@ func TestSoak(t *testing.T) {
 	// A pod that needed repair or failed validation had no rules when its sandbox was made.
 	repaired := s.repairedPods(t)
 	var passedPlugin []string
-	for _, name := range slices.Concat(s.uncaptured, s.held, repaired) {
+	for _, name := range slices.Concat(s.uncaptured, s.failedValidation, repaired) {
 		if s.throughPlugin[name] && !slices.Contains(passedPlugin, name) {
 			passedPlugin = append(passedPlugin, name)
 		}
@@ -106,7 +106,7 @@ func TestSoak(t *testing.T) {
 		{"mesh pods that passed validation uncaptured", s.uncaptured},
 		{"plain, istio-init or agent pods refused", plainRefused},
 		{"DELs that the plugin failed", undeleted},
-		{"damaged configuration files", texts(damage)},
+		{"damaged configuration files", errorTexts(damage)},
 	} {
 		fmt.Fprintf(w, "%s\t%d\n", promise.what, len(promise.broken))
 		if len(promise.broken) > 0 {
@@ -128,7 +128,7 @@ func TestSoak(t *testing.T) {
 	t.Log("\n" + report.String())
 }
 
-func texts(errs []error) (all []string) {
+func errorTexts(errs []error) (all []string) {
 	for _, err := range errs {
 		all = append(all, err.Error())
 	}
@@ -147,7 +147,7 @@ func (s *soak) churn(t *testing.T) {
 		switch {
 		case number%2 == 0:
 			pod = s.StartPod(t, testnode.MeshPod(fmt.Sprint("mesh-", number)))
-			s.judge(t, pod)
+			s.recordMeshPod(t, pod)
 		case number%10 == 1:
 			pod = s.StartPod(t, testnode.InitPod(fmt.Sprint("init-", number)))
 			if !s.StartedCaptured(t, pod) {
@@ -166,7 +166,7 @@ func (s *soak) churn(t *testing.T) {
 	}
 }
 
-func (s *soak) judge(t *testing.T, pod *corev1.Pod) {
+func (s *soak) recordMeshPod(t *testing.T, pod *corev1.Pod) {
 	captured, through := s.StartedCaptured(t, pod), s.addedByPlugin(t, pod)
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -175,7 +175,7 @@ func (s *soak) judge(t *testing.T, pod *corev1.Pod) {
 		s.uncaptured = append(s.uncaptured, pod.Name)
 	}
 	if pod.Status.InitContainerStatuses[0].RestartCount > 0 {
-		s.held = append(s.held, pod.Name)
+		s.failedValidation = append(s.failedValidation, pod.Name)
 	}
 }
 

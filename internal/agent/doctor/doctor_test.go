@@ -3,6 +3,7 @@ package doctor_test
 import (
 	"encoding/json"
 	"os"
+	"regexp"
 	"slices"
 	"strconv"
 	"strings"
@@ -50,6 +51,28 @@ func TestAHealthyNodePasses(t *testing.T) {
 	text, err := n.Command("doctor", "EXCLUDE_NAMESPACES=a,b", "HEALTH_PORT="+strconv.Itoa(a.HealthPort)).Output()
 	if err != nil || !strings.Contains(string(text), "PASS  pods              "+n.Name+"/web is captured\n") {
 		t.Errorf("%v:\n%s", err, text)
+	}
+}
+
+func TestRemediesArriveApartFromTheirCauses(t *testing.T) {
+	t.Parallel()
+	n := testagent.NewNode(t, testkube.Shared(t))
+	pod := n.MeshPod("web")
+	pod.Status = testagent.Broken()
+	pod.Annotations["traffic.sidecar.istio.io/includeOutbondPorts"] = "80"
+	n.Create(pod)
+	n.Write("net.d/00-a.conf", `{"type":"multus"}`)
+	a := n.Start()
+	a.WaitLog("Multus")
+	_, lines := examine(t, a, "EXCLUDE_NAMESPACES="+n.Name)
+	for _, want := range []string{
+		`fail agent: the agent is not ready: .*Multus.* => install with chained=false`,
+		`fail pods: .*so the plugin skips its pods => take it off that list`,
+		`warn pods: .*is not known and is ignored => did you mean`,
+	} {
+		if !regexp.MustCompile(want).MatchString(lines) {
+			t.Errorf("want %q in:\n%s", want, lines)
+		}
 	}
 }
 
@@ -107,7 +130,7 @@ func TestEachFaultIsNamed(t *testing.T) {
 			t.Parallel()
 			a := testagent.NewNode(t, testkube.Shared(t)).Start().WaitReady()
 			a.WaitLog("listed the node's pods")
-			a.Must(a.Process.Signal(syscall.SIGSTOP)) // or it would mend the fault
+			a.Must(a.Process.Signal(syscall.SIGSTOP)) // or it would fix the fault
 			if tc.fault != nil {
 				tc.fault(a)
 			}

@@ -60,7 +60,7 @@ func list[Object, Trimmed any](ctx context.Context, client *Client, query Query,
 }
 
 // decodeList hands over one item at a time. client-go would hold the whole answer and all of its
-// decoded objects at once, and paging is no cure, because the server's cache may ignore a limit.
+// decoded objects at once, and paging does not help, because the server's cache may ignore a limit.
 func decodeList[Object any](body io.Reader, each func(*Object)) (metav1.ListMeta, error) {
 	var metadata metav1.ListMeta
 	decoder := json.NewDecoder(body)

@@ -20,8 +20,8 @@ func serve(t *testing.T, handler http.HandlerFunc) (url string, port int) {
 
 func TestTheReasonArrivesWithItsRemedyApart(t *testing.T) {
 	for name, tc := range map[string]struct {
-		reason      error
-		cause, cure string
+		reason     error
+		cause, fix string
 	}{
 		"both have a semicolon": {fmt.Errorf("copy: %w", remedy.New("a; b\nc", "do d; then e")), "copy: a; b\nc", "do d; then e"},
 		"there is no remedy":    {errors.New("a; b"), "a; b", ""},
@@ -32,8 +32,8 @@ func TestTheReasonArrivesWithItsRemedyApart(t *testing.T) {
 			if reason == nil || err != nil {
 				t.Fatalf("got %v, %v", reason, err)
 			}
-			if cause, cure := remedy.Split(reason); cause != tc.cause || cure != tc.cure {
-				t.Errorf("got cause %q and remedy %q", cause, cure)
+			if cause, fix := remedy.Split(reason); cause != tc.cause || fix != tc.fix {
+				t.Errorf("got cause %q and remedy %q", cause, fix)
 			}
 
 			response, err := http.Get(url)

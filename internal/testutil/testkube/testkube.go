@@ -190,7 +190,8 @@ func start(paths map[string]string) (_ *Server, err error) {
 
 	s.Config.QPS = -1
 	s.URL, s.CA = strings.TrimSuffix(s.Config.Host, "/"), s.Config.CAData
-	if s.Client, err = kubernetes.NewForConfig(s.Config); err != nil {
+	s.Client, err = kubernetes.NewForConfig(s.Config)
+	if err != nil {
 		return nil, err
 	}
 	return s, os.WriteFile(s.Kubeconfig, env.KubeConfig, 0o600)
