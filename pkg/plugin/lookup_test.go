@@ -175,7 +175,7 @@ func (r *runtime) overload(account string) {
 
 func TestAFlowSchemaCuresThrottlingByTheAPIServer(t *testing.T) {
 	r := newRuntime(t, nil)
-	const account = "throttled"
+	account := "throttled-" + r.pod.Name // unique, since FlowSchemas stay on the shared server
 	r.useToken(r.server.Token(t, "shop", account))
 	r.server.Grant(t, "shop", account, rbacv1.PolicyRule{APIGroups: []string{""}, Resources: []string{"pods"}, Verbs: []string{"get"}})
 	r.overload(account)
