@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"log/slog"
 	"os/exec"
 	"slices"
 	"strings"
@@ -47,8 +46,13 @@ func (fs Failures) Unwrap() []error {
 	return errs
 }
 
+// Logger is the part of slog.Logger that Log needs. Naming that type would link its package into the plugin.
+type Logger interface {
+	Info(message string, attributes ...any)
+}
+
 // Log writes a line for each.
-func (fs Failures) Log(log *slog.Logger) {
+func (fs Failures) Log(log Logger) {
 	for _, f := range fs {
 		log.Info("a backend was passed over", "backend", f.Backend, "reason", f.Err.Error())
 	}
