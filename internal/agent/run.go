@@ -99,10 +99,12 @@ func (a *agent) ownNode(ctx context.Context) error {
 		a.health.set(install.Status{Err: err})
 		<-ctx.Done()
 	}
-	if ctx.Err() != nil {
+	select {
+	case <-ctx.Done():
 		return nil // a signal is no failure, whatever it interrupted
+	default:
+		return err
 	}
-	return err
 }
 
 // runLocked does everything that only one agent on a node may do at a time.
