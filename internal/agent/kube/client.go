@@ -49,8 +49,8 @@ type Target struct {
 	Namespace, Name, Subresource string
 }
 
-// Client makes requests with the agent's credential. When the server answers with Retry-After, a
-// request waits as told and tries again, up to ten times and for no longer than its context lasts.
+// Client makes requests with the agent's credential. When the server answers with Retry-After, any
+// request but a Get waits as told and tries again, up to ten times and for no longer than its context lasts.
 // It is safe for concurrent use.
 type Client struct {
 	server    string
@@ -68,13 +68,14 @@ func New(server string, credential func() (Credential, error)) *Client {
 	}
 }
 
-// Get reads one object.
+// Get reads one object. It makes a single attempt, because its callers have about a second, and would
+// rather use what they have cached than spend it waiting.
 func (c *Client) Get(ctx context.Context, target Target, into runtime.Object) error {
 	request, err := c.request(http.MethodGet, target, requestTimeout)
 	if err != nil {
 		return err
 	}
-	return describe(request.Do(ctx).Into(into))
+	return describe(request.MaxRetries(0).Do(ctx).Into(into))
 }
 
 // Create adds an object to the target collection.

@@ -26,6 +26,11 @@ func (n *Node) Create(pod *corev1.Pod) *corev1.Pod {
 	n.t.Helper()
 	created, err := n.Server.Client.CoreV1().Pods(pod.Namespace).Create(n.t.Context(), pod, metav1.CreateOptions{})
 	n.Must(err)
+	// A read at a resource version waits for the server's cache, from which the agent's lists are served.
+	_, err = n.Server.Client.CoreV1().Pods(pod.Namespace).List(n.t.Context(), metav1.ListOptions{
+		FieldSelector: "metadata.name=" + pod.Name, ResourceVersion: created.ResourceVersion,
+	})
+	n.Must(err)
 	if pod.Status.Phase != "" {
 		n.SetStatus(created, pod.Status)
 	}
