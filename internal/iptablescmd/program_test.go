@@ -124,7 +124,11 @@ func TestAmbientRulesAreNamedAndLeftAlone(t *testing.T) {
 				on("", args).want(t, 1, "has ambient rules (on "+string(backend)+")", "nothing was changed", "istio.io/dataplane-mode=none")
 				f.WantCaptured(true)
 			}
-			on("", "inspect").want(t, 0, "has ambient rules", "Backend: "+string(backend), "IPv6 nat (ambient)", "ISTIO_PRERT", "15006")
+			chain := "  ISTIO_PRERT  "
+			if backend == netfilter.Nftables {
+				chain = "  istio-prerouting  "
+			}
+			on("", "inspect").want(t, 0, "has ambient rules", "Backend: "+string(backend), "IPv6 nat (ambient)", chain, "0x539", "15006")
 			on(plainPod, "inspect -f -").want(t, 0, "Its rules are ambient")
 			on(sidecarPod, "inspect -f -").want(t, 1, "it has a sidecar, and ambient rules")
 

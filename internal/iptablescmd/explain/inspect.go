@@ -83,9 +83,12 @@ func Inspect(ctx context.Context, netns *dataplane.Namespace, pod *mesh.Pod) (In
 	for _, h := range held {
 		result.Backends, result.Policies = appendOnce(result.Backends, h.Backend), appendOnce(result.Policies, h.Policy.Name)
 		eachRule(h.Rules, func(s capture.Step) {
-			live := s.Rule.Live
+			live, chain := s.Rule.Live, string(s.Chain)
+			if h.Backend == netfilter.Nftables {
+				chain = h.Policy.NftablesChain(s.Chain)
+			}
 			result.Rules = append(result.Rules, LiveRule{
-				Backend: h.Backend, Policy: h.Policy.Name, Table: s.Table.String(), Chain: string(s.Chain), Rule: live.Text,
+				Backend: h.Backend, Policy: h.Policy.Name, Table: s.Table.String(), Chain: chain, Rule: live.Text,
 				Packets: live.Packets, Bytes: live.Bytes, Source: sources[ruleKey{h.Policy, identity(s)}], Foreign: live.Foreign,
 			})
 		})

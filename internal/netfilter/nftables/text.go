@@ -68,7 +68,6 @@ func hookText(c *nft.Chain) string {
 func ruleText(r plannedRule) string {
 	var words []string
 	m, ip, protocol := r.Match, familyWords[detect.NftablesFamily(r.family)], r.Match.Protocol.String()
-	number := func(n uint32) string { return fmt.Sprint(n) }
 	link := func(i capture.Interface) string { return `"` + strings.Replace(i.String(), "+", "*", 1) + `"` }
 	if r.testsFamily {
 		words = append(words, fmt.Sprintf("meta nfproto ipv%d", r.family))
@@ -82,10 +81,10 @@ func ruleText(r plannedRule) string {
 	}
 	words = conditions(words, protocol+" sport", "", m.SourcePort, capture.PortRange.String)
 	words = conditions(words, protocol+" dport", r.portSet, m.DestPort, capture.PortRange.String)
-	words = conditions(words, "meta skuid", "", m.UID, number)
-	words = conditions(words, "meta skgid", "", m.GID, number)
-	words = conditions(words, masked("meta mark", m.Mark, m.MarkMask), "", m.Mark, number)
-	words = conditions(words, masked("ct mark", m.ConnMark, m.ConnMarkMask), "", m.ConnMark, number)
+	words = conditions(words, "meta skuid", "", m.UID, decimal)
+	words = conditions(words, "meta skgid", "", m.GID, decimal)
+	words = markConditions(words, "meta mark", m.Mark, m.MarkMask)
+	words = markConditions(words, "ct mark", m.ConnMark, m.ConnMarkMask)
 	switch m.State {
 	case capture.Established:
 		words = append(words, "ct state established,related")
@@ -95,15 +94,18 @@ func ruleText(r plannedRule) string {
 	return strings.Join(append(words, "counter", actionText(r)), " ")
 }
 
-// masked returns the left-hand side of a test of a mark. After a mask, nft needs the == spelt out.
-func masked(field string, set capture.Set[uint32], mask capture.Mask) string {
-	switch {
-	case mask.IsWhole():
-		return field
-	case set.Not:
-		return fmt.Sprintf("%s & %#x", field, mask.Bits())
+func decimal(n uint32) string { return fmt.Sprint(n) }
+func hex(n uint32) string     { return fmt.Sprintf("%#x", n) }
+
+func markConditions(words []string, field string, set capture.Set[uint32], mask capture.Mask) []string {
+	if mask.IsWhole() {
+		return conditions(words, field, "", set, decimal)
 	}
-	return fmt.Sprintf("%s & %#x ==", field, mask.Bits())
+	field += " & " + hex(mask.Bits())
+	if !set.Not { // after a mask, nft needs the == spelt out
+		field += " =="
+	}
+	return conditions(words, field, "", set, hex)
 }
 
 func conditions[T any](words []string, field, named string, set capture.Set[T], text func(T) string) []string {
