@@ -189,6 +189,28 @@ func TestIstiosAmbientRulesAreAdoptedAndRemovedWhole(t *testing.T) {
 	})
 }
 
+func TestIdleLeftoversOfAnotherPolicyAreNoObstacle(t *testing.T) {
+	onEachBackend(t, func(t *testing.T, p pod) {
+		p.edit("-t raw -N ISTIO_PRERT", "add table inet istio-ambient-nat { chain istio-output { }; }")
+		c := mesh(t, nil)
+		p.apply(c, Complete, true)
+		p.WantCaptured(true)
+		p.wantCapturedFlag(c, true)
+		p.remove()
+		p.WantCaptured(false)
+	})
+}
+
+// After the main table's rule, the route for replies would never be reached.
+func TestAPolicyRuleAtAnotherPriorityIsMissing(t *testing.T) {
+	p := open(t, testnet.NewFixture(t, v4), netfilter.Nftables)
+	p.applyState(ambient(v4), Complete, true)
+	p.Run("rule del priority 32764\nrule add priority 32770 fwmark 0x111/0xfff lookup 100\n", "ip", "-batch", "-")
+	if _, err := p.netns.Check(t.Context(), ambient(v4)); err == nil || !strings.Contains(err.Error(), "policy rule") {
+		t.Errorf("Check gave %v", err)
+	}
+}
+
 func TestNeitherPolicyPassesForTheOtherOrTouchesIt(t *testing.T) {
 	sidecar := Sidecar{Config: mesh(t, nil)}
 	for name, tc := range map[string]struct {
@@ -220,8 +242,10 @@ func TestNeitherPolicyPassesForTheOtherOrTouchesIt(t *testing.T) {
 				wantRefusal("Check", err)
 				_, err = p.netns.Remove(t.Context(), tc.wanted)
 				wantRefusal("Remove", err)
-				if _, captured, err := p.netns.Captured(tc.wanted); captured || err != nil {
-					t.Errorf("Captured gave %v, %v", captured, err)
+				_, captured, err := p.netns.Captured(tc.wanted)
+				wantRefusal("Captured", err)
+				if captured {
+					t.Error("the pod counts as captured")
 				}
 				if after := p.dump(); after != before {
 					t.Errorf("before:\n%s\nafter:\n%s", before, after)

@@ -39,10 +39,13 @@ type Options struct {
 	Backends []netfilter.Backend
 	Existing Existing
 
-	// ReadBack and Probe confirm rules that were just written. ReadBack compares them as Check does, and
-	// Probe is called in the namespace. A backend that fails either is passed over like any other.
+	// ReadBack compares the rules that were just written, as Check does. A backend that turns out to have
+	// hooked nothing in is passed over. Rules that are hooked in stay, and Apply returns the error: the
+	// pod's validation may already have passed on them, and its application would start uncaptured.
 	ReadBack bool
-	Probe    func(context.Context) error
+	// Probe is called in a namespace that had no rules, once a backend has written some. If it fails, they
+	// are removed and the backend is passed over. It is for temporary namespaces, where no pod relies on them.
+	Probe func(context.Context) error
 }
 
 // Result is what Apply did.
@@ -56,7 +59,8 @@ type Result struct {
 }
 
 // Apply gives the namespace the wanted rules, addresses and routes. It is the one way in which the
-// plugin, istio-init, repair and doctor capture a pod. If it fails in a namespace that had no rules, it leaves none.
+// plugin, istio-init, repair and doctor capture a pod. If it cannot write the rules in a namespace that had
+// none, it leaves none.
 func (n *Namespace) Apply(ctx context.Context, wanted Wanted, options Options) (result Result, err error) {
 	err = n.locked(ctx, func() error {
 		want, tables, err := observe(wanted)
@@ -77,8 +81,8 @@ func (n *Namespace) Apply(ctx context.Context, wanted Wanted, options Options) (
 	return result, err
 }
 
-// observe returns what the calling thread's namespace should have, and the tables that it has. If any
-// of those is another policy's, the error is a *netfilter.OtherPolicyError.
+// observe returns what the calling thread's namespace should have, and the tables that it has of
+// that policy. If another policy's are in the way, the error is a *netfilter.OtherPolicyError.
 func observe(wanted Wanted) (State, detect.Tables, error) {
 	addrs, err := listAddrs()
 	if err != nil {
@@ -88,21 +92,15 @@ func observe(wanted Wanted) (State, detect.Tables, error) {
 	if err != nil {
 		return State{}, nil, err
 	}
-	capturesIPv6 := slices.ContainsFunc(tables, func(t detect.Table) bool { return t.Family == capture.IPv6 && len(t.Hooked) > 0 })
+	capturesIPv6 := slices.ContainsFunc(tables, func(t detect.Table) bool { return t.Family == capture.IPv6 && t.InUse() })
 	want := wanted.StateFor(Pod{Addrs: addrs, CapturesIPv6: capturesIPv6})
-	return want, tables, tables.Only(want.Policy)
+	return want, tables.Of(want.Policy), tables.Conflict(want.Policy)
 }
 
-// confirm makes the checks that the options ask for, of rules that were just written.
-func (o Options) confirm(ctx context.Context, want State, backend netfilter.Backend) error {
-	if o.ReadBack {
-		if err := check(ctx, want, backend); err != nil {
-			// Not wrapped: a Mismatch here is our own failure, and must not pass for rules that were there before.
-			return fmt.Errorf("the rules did not read back as written: %s", err.Error())
-		}
-	}
-	if o.Probe != nil {
-		return o.Probe(ctx)
+func readBack(ctx context.Context, want State, backend netfilter.Backend) error {
+	if err := check(ctx, want, backend); err != nil {
+		// Not wrapped: a Mismatch here is our own failure, and must not pass for rules that were there before.
+		return fmt.Errorf("the rules did not read back as written: %s", err.Error())
 	}
 	return nil
 }
@@ -119,8 +117,8 @@ func update(ctx context.Context, want State, holding []netfilter.Backend, option
 	if options.Existing == Replace || options.Existing == ReplaceIfDifferent && Differs(err) {
 		result.Changed, err = replace(ctx, want, result.Backend, holding)
 	}
-	if err == nil && result.Changed {
-		err = options.confirm(ctx, want, result.Backend)
+	if err == nil && result.Changed && options.ReadBack {
+		err = readBack(ctx, want, result.Backend)
 	}
 	return result, err
 }

@@ -37,7 +37,7 @@ func backendsHolding(tables detect.Tables) []netfilter.Backend {
 	var inUse, idle []netfilter.Backend
 	for _, b := range []netfilter.Backend{netfilter.IstioNftables, netfilter.Nftables, netfilter.IptablesNFT, netfilter.IptablesLegacy} {
 		own := tables.On(b)
-		if slices.ContainsFunc(own, func(t detect.Table) bool { return len(t.Hooked) > 0 }) {
+		if slices.ContainsFunc(own, detect.Table.InUse) {
 			inUse = append(inUse, b)
 		} else if len(own) > 0 {
 			idle = append(idle, b)

@@ -9,6 +9,7 @@ import (
 	"strings"
 
 	"github.com/mesh-capture/istio-cni/internal/netfilter"
+	"github.com/mesh-capture/istio-cni/internal/netfilter/detect"
 	"github.com/mesh-capture/istio-cni/internal/remedy"
 )
 
@@ -80,11 +81,15 @@ func (n *Namespace) create(ctx context.Context, want State, options Options) (Re
 		}
 		driver := driverFor(backend, want.Policy)
 		err := driver.Create(ctx, rules)
-		if err == nil {
-			err = options.confirm(ctx, want, backend)
+		if err == nil && options.Probe != nil {
+			err = options.Probe(ctx)
 		}
-		if err == nil {
-			return Result{Backend: backend, Changed: true, HostChoice: !userNamespace, PassedOver: failures}, nil
+		written := err == nil
+		if written && options.ReadBack {
+			err = readBack(ctx, want, backend)
+		}
+		if err == nil || written && mayBeInUse(backend) {
+			return Result{Backend: backend, Changed: true, HostChoice: !userNamespace, PassedOver: failures}, err
 		}
 		// Some of its tables may have gone in, and must not stay beside the next backend's.
 		_, undoErr := driver.Reconcile(context.WithoutCancel(ctx), nil)
@@ -96,12 +101,18 @@ func (n *Namespace) create(ctx context.Context, want State, options Options) (Re
 			break
 		}
 	}
-	cure := "check that the kernel has netfilter's nat, redirect and owner modules (and tproxy for that mode)"
+	advice := "check that the kernel has netfilter's nat, redirect and owner modules (and tproxy for that mode)"
 	if !slices.Contains(backends, netfilter.Nftables) && errors.Is(failures, exec.ErrNotFound) {
-		cure = "install iptables, or use the nftables backend, which needs no program"
+		advice = "install iptables, or use the nftables backend, which needs no program"
 	}
-	err = &remedy.Error{Cause: fmt.Errorf("no backend could install the rules: %w", failures), Remedy: cure}
+	err = &remedy.Error{Cause: fmt.Errorf("no backend could install the rules: %w", failures), Remedy: advice}
 	return Result{PassedOver: failures}, errors.Join(err, undoRoutes(want))
+}
+
+// mayBeInUse is false only if the kernel shows that none of a backend's rules is hooked in.
+func mayBeInUse(backend netfilter.Backend) bool {
+	tables, err := detect.Scan()
+	return err != nil || slices.ContainsFunc(tables.On(backend), detect.Table.InUse)
 }
 
 // candidates turns settings into the backends to try. A pod in a user namespace needs nftables, and

@@ -107,6 +107,21 @@ func TestABackendWhoseRulesAreNotConfirmedIsUndoneAndPassedOver(t *testing.T) {
 	}
 }
 
+// Validation may pass the moment that the rules are in, and the pod would then start without them.
+func TestRulesThatCannotBeReadBackStay(t *testing.T) {
+	p := open(t, testnet.NewFixture(t, v4), netfilter.IptablesNFT)
+	t.Run("apply", func(t *testing.T) {
+		failedOnce := filepath.Join(t.TempDir(), "failed")
+		hostWith(t, map[string]string{"iptables-nft-restore": "xtables-nft-multi",
+			"iptables-nft": fmt.Sprintf(`[ -e %s ] && exec %s "$@"; : >%[1]s; exit 4`, failedOnce, testenv.Program(t, "iptables-nft"))})
+		_, err := p.netns.Apply(t.Context(), Sidecar{Config: mesh(t, nil)}, Options{Backends: only(p.backend), ReadBack: true})
+		if err == nil || !strings.Contains(err.Error(), "did not read back") {
+			t.Errorf("got %v", err)
+		}
+	})
+	p.WantCaptured(true)
+}
+
 func TestAFailedApplyLeavesNothing(t *testing.T) {
 	p := open(t, testnet.NewFixture(t, v4, v6), netfilter.Iptables)
 	before := p.dump()
@@ -207,6 +222,12 @@ func spy(t *testing.T, program, script string) string {
 		t.Fatal(err)
 	}
 	return "PATH=" + dir + ":$PATH\n"
+}
+
+func TestProcMayBelongToAnotherPIDNamespace(t *testing.T) {
+	p := open(t, testnet.NewFixture(t, v4), netfilter.Auto)
+	onHost(t, p, `set -- unshare --pid --fork "$@"`)
+	p.WantCaptured(true)
 }
 
 func TestTheNodesXtablesLockIsNotWaitedFor(t *testing.T) {

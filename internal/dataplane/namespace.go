@@ -9,6 +9,7 @@ import (
 	"fmt"
 	"net/netip"
 	"os"
+	"runtime"
 	"time"
 
 	"github.com/containernetworking/plugins/pkg/ns"
@@ -63,21 +64,36 @@ func (n *Namespace) Close() error { return n.handle.Close() }
 // IsOwn reports whether this is the process's own namespace.
 func (n *Namespace) IsOwn() bool { return n.own }
 
-var errCannotEnter = errors.New("enter the network namespace")
-
-// Do runs fn on a thread in the namespace. Goroutines that fn starts are not in it. If the thread
-// cannot return to this process's namespace afterwards, the library ends it, so nothing else runs there.
+// Do runs fn on a thread in the namespace. Goroutines that fn starts are not in it.
+//
+// The library has a Do too, but it finds its thread by process ID, which fails where /proc belongs to
+// another PID namespace, and its errors hide whether privileges were what was missing.
 func (n *Namespace) Do(fn func() error) error {
 	if n.own {
 		return fn()
 	}
-	entered := false
-	err := n.handle.Do(func(ns.NetNS) error {
-		entered = true
-		return fn()
-	})
-	if !entered {
-		return fmt.Errorf("%w: %w", errCannotEnter, err)
+	done := make(chan error, 1)
+	go func() { done <- n.visit(fn) }()
+	return <-done
+}
+
+// visit moves its goroutine's thread into the namespace and back. A thread that cannot return stays
+// locked to the goroutine, so Go discards it when the goroutine ends and runs nothing else in the pod.
+func (n *Namespace) visit(fn func() error) error {
+	runtime.LockOSThread()
+	home, err := unix.Open(ownNamespace, unix.O_RDONLY|unix.O_CLOEXEC, 0)
+	if err != nil {
+		runtime.UnlockOSThread()
+		return fmt.Errorf("open %s: %w", ownNamespace, err)
+	}
+	defer unix.Close(home)
+	if err := unix.Setns(int(n.handle.Fd()), unix.CLONE_NEWNET); err != nil {
+		runtime.UnlockOSThread()
+		return fmt.Errorf("enter the network namespace %s: %w", n.handle.Path(), err)
+	}
+	err = fn()
+	if unix.Setns(home, unix.CLONE_NEWNET) == nil {
+		runtime.UnlockOSThread()
 	}
 	return err
 }
@@ -141,7 +157,7 @@ func (n *Namespace) locked(ctx context.Context, fn func() error) error {
 // doPrivileged is Do for work that needs capabilities. It adds the remedy for lacking them.
 func (n *Namespace) doPrivileged(fn func() error) error {
 	err := n.Do(fn)
-	if errors.Is(err, os.ErrPermission) || errors.Is(err, errCannotEnter) {
+	if errors.Is(err, os.ErrPermission) {
 		return remedy.Wrap(err, "run as root with NET_ADMIN and NET_RAW, and SYS_ADMIN for another namespace")
 	}
 	return err

@@ -10,8 +10,8 @@ import (
 )
 
 // Captured reports whether some backend has the wanted policy's rules hooked in for each family and
-// direction, whoever wrote them and whatever they say. A pod that has another policy's rules is not
-// captured. It starts no process and takes no lock.
+// direction, whoever wrote them and whatever they say. Another policy's rules give a
+// *netfilter.OtherPolicyError. It starts no process and takes no lock.
 func (n *Namespace) Captured(wanted Wanted) (backend netfilter.Backend, captured bool, err error) {
 	err = n.doPrivileged(func() error {
 		want, tables, err := observe(wanted)
@@ -20,9 +20,6 @@ func (n *Namespace) Captured(wanted Wanted) (backend netfilter.Backend, captured
 		}
 		return err
 	})
-	if _, other := errors.AsType[*netfilter.OtherPolicyError](err); other {
-		return "", false, nil
-	}
 	return backend, captured, err
 }
 

@@ -69,7 +69,8 @@ func listRouting(family capture.Family) (routing, error) {
 // isRule and isRoute recognise the two halves of the MarkRoute, whoever made them.
 func (m MarkRoute) isRule(r netlink.Rule) bool {
 	sameMask := m.Mask.IsWhole() || r.Mask != nil && *r.Mask == m.Mask.Bits()
-	return r.Mark == m.Mark && sameMask && r.Table == int(m.Table)
+	samePriority := m.Priority == 0 || r.Priority == m.Priority
+	return r.Mark == m.Mark && sameMask && samePriority && r.Table == int(m.Table)
 }
 
 func (m MarkRoute) isRoute(r netlink.Route) bool { return r.Table == int(m.Table) }

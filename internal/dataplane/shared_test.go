@@ -58,6 +58,8 @@ func TestIstiosRulesInTheBuiltInChainsGoWithItsChains(t *testing.T) {
 -A PREROUTING -i eth0 -j RETURN
 -A PREROUTING -p tcp -j ISTIO_INBOUND
 -A OUTPUT -p tcp -m connmark --mark 1337 -j CONNMARK --restore-mark
+-A OUTPUT -o eth0 -p tcp -m owner --uid-owner 1000 -j MARK --set-xmark 0x4000/0x4000
+-A OUTPUT -p tcp -m connmark --mark 0x80000/0xff0000 -j CONNMARK --restore-mark
 COMMIT
 *nat
 :ISTIO_OUTPUT - [0:0]
@@ -78,7 +80,10 @@ COMMIT
 		t.Errorf("the guest reached %+v", got)
 	}
 	p.remove()
-	if after := p.Run("", "iptables-nft-save"); strings.Count(after, "\n-A ") != 1 || !strings.Contains(after, "203.0.113.9") {
-		t.Errorf("want only the rule that is not Istio's:\n%s", after)
+	after := p.Run("", "iptables-nft-save")
+	for _, others := range []string{"203.0.113.9", "0x4000/0x4000", "0x80000/0xff0000"} {
+		if strings.Count(after, "\n-A ") != 3 || !strings.Contains(after, others) {
+			t.Fatalf("want only the three rules that are not Istio's:\n%s", after)
+		}
 	}
 }

@@ -130,7 +130,7 @@ func (p *program) changeRules(ctx context.Context, netns *dataplane.Namespace, c
 	defer cancel()
 	switch {
 	case p.dryRun && p.cleanup:
-		p.log.Info("dry run: the capture rules and routes would be removed")
+		p.log.Info("dry run: a sidecar's capture rules and routes would be removed")
 		return nil
 	case p.dryRun:
 		return p.printRules(netns, config)
@@ -200,10 +200,10 @@ func (p *program) runValidation(ctx context.Context, netns *dataplane.Namespace,
 	if !errors.Is(err, probe.ErrNotCaptured) {
 		return err
 	}
-	cure := "the istio-cni plugin did not program this pod: check that the istio-cni-node pod on its node is ready " +
+	advice := "the istio-cni plugin did not program this pod: check that the istio-cni-node pod on its node is ready " +
 		"(`install-cni doctor` there names the fault) and that this namespace is not excluded"
 	if os.Geteuid() == 0 {
-		cure = "validation must run as the proxy's user, not as root; if it does, " + cure
+		advice = "validation must run as the proxy's user, not as root; if it does, " + advice
 	}
-	return exitError{exitNotCaptured, &remedy.Error{Cause: fmt.Errorf("validation failed after %v: %w", p.probeTimeout, err), Remedy: cure}}
+	return exitError{exitNotCaptured, &remedy.Error{Cause: fmt.Errorf("validation failed after %v: %w", p.probeTimeout, err), Remedy: advice}}
 }

@@ -1,7 +1,7 @@
 // Package iptables installs a sidecar's capture rules with iptables-restore, in its nft or legacy
 // flavour, and reads them back. It acts on the calling thread's network namespace and touches only
-// capture's own chains and the jumps to them. Where a pod has ambient mode's rules, which share a
-// chain's name with a sidecar's, it changes nothing and returns an error.
+// capture's own chains and the jumps to them. Ambient mode's rules share a chain's name with a
+// sidecar's. Where the flavour holds those, Apply, Reconcile and Remove change nothing and return an error.
 //
 // It does not take the node-wide xtables lock, so callers must keep two writers out of one namespace.
 // Its limit: the kernel refuses owner matches from outside a pod's user namespace; use nftables there.

@@ -14,6 +14,7 @@ import (
 	"github.com/mesh-capture/istio-cni/internal/mesh"
 	"github.com/mesh-capture/istio-cni/internal/mesh/sidecar"
 	"github.com/mesh-capture/istio-cni/internal/netfilter"
+	"github.com/mesh-capture/istio-cni/internal/remedy"
 	"github.com/mesh-capture/istio-cni/pkg/capture"
 )
 
@@ -130,13 +131,17 @@ func (c Config) capture(ctx context.Context, h host, tried trials) Check {
 	}
 	wanted := c.Backend
 	usable := slices.DeleteFunc(wanted.Candidates(), func(b netfilter.Backend) bool { return !h.offers(b) })
+	reason := ""
 	if len(usable) > 0 {
-		if result, err := tryCapture(ctx, usable...); err == nil {
+		result, err := tryCapture(ctx, usable...)
+		if err == nil {
 			return pass("a connection in a throwaway namespace was redirected to the proxy's port by %s", result.Backend)
 		}
+		cause, _ := remedy.Split(err)
+		reason = ": " + cause
 	}
 	if wanted != netfilter.Auto {
-		return fail(fmt.Sprintf("backend %s captures nothing on this node", wanted), "set backend=auto")
+		return fail(fmt.Sprintf("backend %s captures nothing on this node%s", wanted, reason), "set backend=auto")
 	}
-	return fail("no backend that the node offers captures a connection", kernelModules)
+	return fail("no backend that the node offers captures a connection"+reason, kernelModules)
 }

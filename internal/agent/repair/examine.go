@@ -8,6 +8,7 @@ import (
 	"github.com/mesh-capture/istio-cni/internal/agent/podcache"
 	"github.com/mesh-capture/istio-cni/internal/agent/procscan"
 	"github.com/mesh-capture/istio-cni/internal/mesh/sidecar"
+	"github.com/mesh-capture/istio-cni/internal/netfilter"
 	"github.com/mesh-capture/istio-cni/internal/remedy"
 	"github.com/mesh-capture/istio-cni/pkg/capture"
 )
@@ -98,6 +99,10 @@ func (f *Finding) readRules(pod *podcache.Pod, index *procscan.Index) {
 	defer sandbox.Close()
 	f.State, f.ReadErr = stateOf(sandbox, f.wanted)
 	f.sandboxID = sandbox.ID
+	if other, ok := errors.AsType[*netfilter.OtherPolicyError](f.ReadErr); ok {
+		f.State, f.ReadErr = Uncaptured, nil
+		f.Obstacle = remedy.Wrap(fmt.Errorf("it has a sidecar, but its traffic goes through %v rules", other.Found), "recreate it")
+	}
 }
 
 // podKind is how repair treats a pod.

@@ -13,6 +13,7 @@ import (
 
 	"github.com/mesh-capture/istio-cni/internal/cni/agentapi"
 	"github.com/mesh-capture/istio-cni/internal/mesh/sidecar"
+	"github.com/mesh-capture/istio-cni/internal/netfilter"
 	"github.com/mesh-capture/istio-cni/internal/testutil/testagent"
 	"github.com/mesh-capture/istio-cni/internal/testutil/testnet"
 	"github.com/mesh-capture/istio-cni/pkg/capture"
@@ -53,6 +54,15 @@ func TestAStartingPodIsRepairedAsSoonAsItHasASandbox(t *testing.T) {
 	successorTraffic := n.sandbox(successor).traffic
 	n.wantEvents(successor, "CaptureRepaired")
 	successorTraffic.WantCaptured(true)
+}
+
+func TestAmbientRulesAreNotASidecarsCapture(t *testing.T) {
+	n := newNodeWithProc(t)
+	pod := n.pod("enrolled", starting)
+	n.sandbox(pod).traffic.EnrolAsIstio(netfilter.IptablesNFT)
+	a := n.start(inPlace)
+	n.wantEvents(pod, "CaptureImpossible: the pod is not captured, and repair cannot change that: it has a sidecar, but its traffic goes through ambient rules; recreate it")
+	a.WaitMetric(gauge("uncaptured"), 1)
 }
 
 func TestAHungPodDelaysNoOther(t *testing.T) {

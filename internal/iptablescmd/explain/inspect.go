@@ -212,7 +212,7 @@ func (i Inspection) Print(w io.Writer) error {
 		fmt.Fprintln(table, "The namespace has no capture rules.")
 	}
 	if slices.Contains(i.Policies, netfilter.Ambient.Name) {
-		fmt.Fprintln(table, "The namespace has ambient rules, which send its traffic to the node's ztunnel and not to a sidecar.")
+		fmt.Fprintln(table, "The namespace has ambient rules, which are for the node's ztunnel and not for a sidecar.")
 	}
 	for _, backend := range i.Backends {
 		fmt.Fprintf(table, "Backend: %s\n", backend)

@@ -33,8 +33,8 @@ type Warning struct {
 }
 
 // NewWarning returns a warning with its Message filled in.
-func NewWarning(reason, cause, cure string) Warning {
-	return Warning{Reason: reason, Message: remedy.New(cause, cure).Error(), Cause: cause, Remedy: cure}
+func NewWarning(reason, cause, advice string) Warning {
+	return Warning{Reason: reason, Message: remedy.New(cause, advice).Error(), Cause: cause, Remedy: advice}
 }
 
 // Err returns the warning as a *remedy.Error.
@@ -73,9 +73,9 @@ func Warnings(p mesh.Pod, addrs []netip.Addr) []Warning {
 
 func withoutEffect(p mesh.Pod, c capture.Config) []Warning {
 	var found []Warning
-	warnIf := func(condition bool, cause, cure string) {
+	warnIf := func(condition bool, cause, advice string) {
 		if condition {
-			found = append(found, NewWarning(SettingHasNoEffect, cause, cure))
+			found = append(found, NewWarning(SettingHasNoEffect, cause, advice))
 		}
 	}
 	has := func(key string) bool { return strings.TrimSpace(p.Metadata.Annotations[key]) != "" }

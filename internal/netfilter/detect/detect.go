@@ -23,6 +23,9 @@ type Table struct {
 	Hooked []capture.ChainName
 }
 
+// InUse reports whether any packet can reach the policy's rules in this table.
+func (t Table) InUse() bool { return len(t.Hooked) > 0 }
+
 // Tables is what a namespace holds.
 type Tables []Table
 
@@ -58,10 +61,12 @@ func (ts Tables) Of(policy *netfilter.Policy) Tables {
 	return slices.DeleteFunc(slices.Clone(ts), func(t Table) bool { return t.Policy != policy })
 }
 
-// Only returns a *netfilter.OtherPolicyError if any table belongs to a policy other than this one.
-func (ts Tables) Only(policy *netfilter.Policy) error {
+// Conflict returns a *netfilter.OtherPolicyError if another policy's table is in this policy's way: it is
+// in use, or it has a chain that both policies would take for their own. Other leftovers do no harm.
+func (ts Tables) Conflict(policy *netfilter.Policy) error {
 	for _, t := range ts {
-		if t.Policy != policy {
+		sharesChain := t.Backend.IsIptablesFlavor() && slices.ContainsFunc(t.Chains, policy.Owns)
+		if t.Policy != policy && (t.InUse() || sharesChain) {
 			return &netfilter.OtherPolicyError{Found: t.Policy, Wanted: policy, Backend: t.Backend}
 		}
 	}

@@ -18,7 +18,7 @@ func classifyForeignRules(t capture.Table) {
 			if !r.Live.Foreign {
 				continue
 			}
-			if byIstio && hasIstiosShape(t.Name, *r) {
+			if byIstio && looksLikeIstioRule(t.Name, *r) {
 				r.Live.Foreign = false
 				continue
 			}
@@ -44,9 +44,13 @@ func writtenByIstio(t capture.Table) bool {
 	return false
 }
 
-// hasIstiosShape is true of its rules for excluded and virtual interfaces, and for TPROXY's marks.
-func hasIstiosShape(table capture.TableName, r capture.Rule) bool {
+// looksLikeIstioRule is true of the rules that Istio puts in the built-in chains for excluded and virtual
+// interfaces, and for TPROXY's marks. None of those has a mask, whereas other software's marks usually do.
+func looksLikeIstioRule(table capture.TableName, r capture.Rule) bool {
 	m := r.Match
+	if !m.MarkMask.IsWhole() || !m.ConnMarkMask.IsWhole() || !r.Action.Mask.IsWhole() {
+		return false
+	}
 	tproxy := table == capture.Mangle && m.Protocol == capture.TCP
 	switch r.Action.Kind {
 	case capture.Return:

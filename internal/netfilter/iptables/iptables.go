@@ -71,7 +71,7 @@ func (d Driver) readExclusively(ctx context.Context) (capture.Ruleset, error) {
 	if err != nil {
 		return nil, err
 	}
-	if err := found.On(d.Backend).Only(d.Policy); err != nil {
+	if err := found.On(d.Backend).Conflict(d.Policy); err != nil {
 		return nil, err
 	}
 	return d.readTables(ctx, found)

@@ -47,12 +47,12 @@ func (d Driver) Reconcile(ctx context.Context, rules capture.Ruleset) (changed b
 		return changed, err
 	}
 	found, err := detect.Scan()
-	istios := found.On(netfilter.IstioNftables).Of(d.Policy)
-	if err != nil || len(istios) == 0 {
+	byIstio := found.On(netfilter.IstioNftables).Of(d.Policy)
+	if err != nil || len(byIstio) == 0 {
 		return changed, err
 	}
 	var deletion batch
-	for _, t := range istios {
+	for _, t := range byIstio {
 		deletion.deleteTable(&nft.Table{Family: nft.TableFamilyINet, Name: tableOf(d.Policy, t.TableID).Name})
 	}
 	return true, deletion.commit()
