@@ -104,7 +104,7 @@ func TestARuntimesAnnotationsSettleOnlySome(t *testing.T) {
 	const source = "kubernetes.io/config.source"
 	for _, tc := range []struct {
 		annotations map[string]string
-		settled     bool
+		skipped     bool
 	}{
 		{nil, false},
 		{map[string]string{"a": "b"}, false},
@@ -113,7 +113,7 @@ func TestARuntimesAnnotationsSettleOnlySome(t *testing.T) {
 		{map[string]string{source: "api", Status: `{"initContainers":["istio-validation"],"containers":["istio-init"]}`}, false},
 		{map[string]string{source: "api", Status: `{"initContainers":["istio-init","istio-proxy"]}`}, true},
 	} {
-		if got := SkipByAnnotations(tc.annotations); (got != "") != tc.settled {
+		if got := SkipByAnnotations(tc.annotations); (got != "") != tc.skipped {
 			t.Errorf("%v: got %q", tc.annotations, got)
 		}
 	}

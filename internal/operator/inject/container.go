@@ -97,12 +97,12 @@ func (in *Injector) args(settings map[string]string, rules capture.Config, useCN
 		if d.Setting == capture.ExcludeInboundPorts {
 			value = config.CleanList("15090,15021," + value)
 		}
-		flag := "--" + d.Flag
-		if d.Shorthand != "" {
-			flag = "-" + d.Shorthand
-		}
-		if set || i < alwaysPassed {
-			args = append(args, flag, value)
+		switch {
+		case !set && i >= alwaysPassed:
+		case d.Shorthand != "":
+			args = append(args, "-"+d.Shorthand, value)
+		default:
+			args = append(args, "--"+d.Flag+"="+value)
 		}
 	}
 

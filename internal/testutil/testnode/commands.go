@@ -78,19 +78,19 @@ func (n *Node) Apply(t testing.TB, manifest string) {
 	n.Pipe(manifest, "kubectl", "apply", "-f", "-").Must(t)
 }
 
-// patience is generous because the machine may be loaded.
-const patience = 3 * time.Minute
+// waitTimeout is generous because the machine may be loaded.
+const waitTimeout = 3 * time.Minute
 
 // Eventually calls try until it returns nil, and fails the test with its last error if it never does.
 func Eventually(t testing.TB, what string, try func() error) {
 	t.Helper()
-	for deadline := time.Now().Add(patience); ; time.Sleep(200 * time.Millisecond) {
+	for deadline := time.Now().Add(waitTimeout); ; time.Sleep(200 * time.Millisecond) {
 		err := try()
 		if err == nil {
 			return
 		}
 		if time.Now().After(deadline) {
-			t.Fatalf("waited %v for %s: %v", patience, what, err)
+			t.Fatalf("waited %v for %s: %v", waitTimeout, what, err)
 		}
 	}
 }
