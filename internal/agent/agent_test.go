@@ -219,12 +219,16 @@ func TestClientGoLogsOnlyThroughOurLoggerAndOnlyForDebugging(t *testing.T) {
 		t.Run(level, func(t *testing.T) {
 			n := withDaemonSet(t)
 			proxy := n.UseProxy()
-			a := n.Start("--log_as_json", "--log_output_level=cni-agent:"+level).WaitReady()
-			// client-go logs a watch that ends badly at its most visible level.
-			n.Eventually("a broken watch is followed by a new list", func() bool {
-				proxy.CutWatches()
-				return strings.Count(a.Log(), "listed the node's pods") >= 2
+			// client-go logs a watch that ends as soon as it opens at its most visible level.
+			proxy.SetFault(func(w http.ResponseWriter, r *http.Request) bool {
+				if !testkube.IsWatch(r.URL.Query()) {
+					return false
+				}
+				w.Header().Set("Content-Type", "application/json")
+				return true
 			})
+			a := n.Start("--log_as_json", "--log_output_level=cni-agent:"+level).WaitReady()
+			n.Eventually("an empty watch is followed by a new list", func() bool { return strings.Count(a.Log(), "listed the node's pods") >= 2 })
 			a.Stop()
 			gotLines := false
 			for text := range strings.Lines(a.Log()) {

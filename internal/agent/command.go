@@ -68,7 +68,7 @@ func uninstallCommand(s *settings, env Environment) *cobra.Command {
 			if err := s.resolve(cmd.Root().PersistentFlags(), env); err != nil {
 				return err
 			}
-			lock, err := install.Evict(cmd.Context(), s.install)
+			lock, err := install.LockForUninstall(cmd.Context(), s.install)
 			if err != nil {
 				return err
 			}

@@ -34,7 +34,7 @@ func newMetrics() *metrics {
 			Name: "istio_cni_install_ready", Help: "Whether the plugin is installed on the node as wanted.",
 		}),
 		installs: with.NewCounterVec(prometheus.CounterOpts{
-			Name: "istio_cni_installs_total", Help: "Installations and mendings of the plugin, by result.",
+			Name: "istio_cni_installs_total", Help: "Installations and reinstallations of the plugin, by result.",
 		}, []string{"result"}),
 		adds: with.NewCounterVec(prometheus.CounterOpts{
 			Name: "istio_cni_plugin_adds_total", Help: "ADD calls that the plugin reported, by result and by the lookup step that answered.",

@@ -94,7 +94,7 @@ func newAgent(s settings, loggers *logging.Loggers) (*agent, error) {
 // ownNode keeps the node until ctx ends, or until the uninstall command takes it away.
 func (a *agent) ownNode(ctx context.Context) error {
 	err := a.runLocked(ctx)
-	if errors.Is(err, install.ErrDismissed) {
+	if errors.Is(err, install.ErrUninstallRequested) {
 		// To exit would have the kubelet restart us, and so install again.
 		a.health.set(install.Status{Err: err})
 		<-ctx.Done()

@@ -81,6 +81,12 @@ func (n *Namespace) Do(fn func() error) error {
 // locked to the goroutine, so Go discards it when the goroutine ends and runs nothing else in the pod.
 func (n *Namespace) visit(fn func() error) error {
 	runtime.LockOSThread()
+	// The process's first thread must stay at home: /proc shows its namespace as the whole process's, and
+	// Go never discards it. While it is held here, another goroutine cannot get it.
+	if unix.Gettid() == unix.Getpid() {
+		defer runtime.UnlockOSThread()
+		return n.Do(fn)
+	}
 	home, err := unix.Open(ownNamespace, unix.O_RDONLY|unix.O_CLOEXEC, 0)
 	if err != nil {
 		runtime.UnlockOSThread()

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"net"
 	"os"
+	"sync"
 	"testing"
 	"time"
 
@@ -40,19 +41,35 @@ func TestATemporaryNamespaceHasOnlyLoopback(t *testing.T) {
 	}
 }
 
+// A scan of /proc would take an agent that showed up in a pod's namespace for that pod's oldest process.
+func TestTheProcessItselfNeverAppearsInTheNamespace(t *testing.T) {
+	netns := temporary(t)
+	var visitors sync.WaitGroup
+	for range 4 {
+		visitors.Go(func() {
+			for range 250 {
+				err := netns.Do(func() error {
+					if sameFile(int(netns.handle.Fd()), "/proc/self/ns/net") {
+						return errors.New("/proc shows the process in the namespace")
+					}
+					return nil
+				})
+				if err != nil {
+					t.Error(err)
+					return
+				}
+			}
+		})
+	}
+	visitors.Wait()
+}
+
 func TestAThreadThatCannotReturnIsDiscarded(t *testing.T) {
 	netns := temporary(t)
 	var thread int
-	// Capabilities belong to a thread, and one that has none cannot change its namespace again. The
-	// process's first thread is left alone: Go parks that one for good, where it ends any other.
-	var strand func() error
-	strand = func() error {
+	// Capabilities belong to a thread, and one that has none cannot change its namespace again.
+	strand := func() error {
 		thread = unix.Gettid()
-		if thread == unix.Getpid() {
-			done := make(chan error)
-			go func() { done <- temporary(t).Do(strand) }()
-			return <-done
-		}
 		var none [2]unix.CapUserData
 		return unix.Capset(&unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}, &none[0])
 	}

@@ -3,6 +3,7 @@ package daemonset
 import (
 	"encoding/json"
 	"log/slog"
+	"net/http"
 	"os"
 	"slices"
 	"strings"
@@ -108,6 +109,7 @@ func TestRefusalsAreNotADeletion(t *testing.T) {
 		f.start(t)
 		f.waitLog("watching DaemonSet")
 		f.RevokeExtraRules()
+		f.proxy.SetFault(testkube.ForceList(func(http.ResponseWriter, *http.Request) bool { return false }))
 		f.proxy.CutWatches()
 		f.Eventually("lists are refused", func() bool { return f.count(false) >= 4 })
 		if reason := f.watcher.UninstallReason(); reason != "" {

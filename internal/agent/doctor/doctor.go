@@ -29,7 +29,7 @@ const (
 	attemptTimeout = 5 * time.Second
 
 	readLog      = "read this pod's log"
-	restartAgent = "the agent should have mended this: read this pod's log, or delete the pod to restart it"
+	restartAgent = "the agent should have fixed this: read this pod's log, or delete the pod to restart it"
 )
 
 // Config holds the agent's settings, which say what the node should look like.

@@ -17,8 +17,8 @@ const (
 	maxAttempts = 20
 )
 
-// ErrDismissed is what Run returns when `install-cni uninstall` has asked the agent to stop installing.
-var ErrDismissed = remedy.New("install-cni uninstall was run on this node", "delete this pod to install again")
+// ErrUninstallRequested is what Run returns when `install-cni uninstall` has asked the agent to stop installing.
+var ErrUninstallRequested = remedy.New("install-cni uninstall was run on this node", "delete this pod to install again")
 
 // Installer makes a node match a Config. Each Sync reads the node afresh and writes only what differs,
 // so a first installation, a restart and the repair of a deleted file are all the same code, and a node
@@ -49,7 +49,7 @@ func New(config Config, log *slog.Logger) *Installer {
 }
 
 // Run calls Sync whenever the node may have changed, and hands each outcome to report. It returns
-// nil once ctx ends, or ErrDismissed. Either way it leaves everything installed.
+// nil once ctx ends, or ErrUninstallRequested. Either way it leaves everything installed.
 func (in *Installer) Run(ctx context.Context, report func(Status)) error {
 	clearUninstallRequest(in.config.Entry.RunDir)
 	removeTempFiles(in.config)
@@ -57,7 +57,7 @@ func (in *Installer) Run(ctx context.Context, report func(Status)) error {
 	defer watcher.close()
 	for ctx.Err() == nil {
 		if uninstallRequested(in.config.Entry.RunDir) {
-			return ErrDismissed
+			return ErrUninstallRequested
 		}
 		watcher.watchDirs(in.config, in.files)
 		report(in.Sync())

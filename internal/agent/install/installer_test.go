@@ -228,10 +228,10 @@ func TestOneWriterAtATime(t *testing.T) {
 		first.Close()
 	}()
 	n.eventually("ready", ready.Load)
-	second, err := Evict(t.Context(), n.Config)
+	second, err := LockForUninstall(t.Context(), n.Config)
 	n.must(err)
 	defer second.Close()
-	if err := <-ended; !errors.Is(err, ErrDismissed) {
+	if err := <-ended; !errors.Is(err, ErrUninstallRequested) {
 		t.Errorf("the running agent ended with %v", err)
 	}
 }

@@ -15,8 +15,8 @@ import (
 	"github.com/mesh-capture/istio-cni/internal/remedy"
 )
 
-// Evict takes the Lock, asking a running agent to give it up and to install nothing more.
-func Evict(ctx context.Context, c Config) (io.Closer, error) {
+// LockForUninstall takes the Lock, asking a running agent to give it up and to install nothing more.
+func LockForUninstall(ctx context.Context, c Config) (io.Closer, error) {
 	// An agent without inotify sees the request at its next poll.
 	ctx, cancel := context.WithTimeout(ctx, c.Poll+10*time.Second)
 	defer cancel()
@@ -81,7 +81,7 @@ func (c Config) removeEntries(done func(what string)) error {
 	for _, f := range files {
 		if f.Kind == conflist.Damaged && len(f.Entries) == 0 && bytes.Contains(f.Data, []byte(`"`+netconf.Type+`"`)) {
 			cause := fmt.Errorf("%s names %s but cannot be loaded: %w", filepath.Join(c.ConfDir, f.Name), netconf.Type, f.Err)
-			errs = append(errs, remedy.Wrap(cause, "mend or remove it, then run install-cni uninstall"))
+			errs = append(errs, remedy.Wrap(cause, "fix or remove it, then run install-cni uninstall"))
 		}
 	}
 	return errors.Join(errs...)

@@ -23,7 +23,7 @@ import (
 	"k8s.io/client-go/rest"
 )
 
-// requestTimeout bounds one attempt at a request for a single object.
+// requestTimeout bounds a request for a single object.
 const requestTimeout = 10 * time.Second
 
 // The resources that the agent uses. To add one, add its type to newScheme too.
@@ -49,9 +49,10 @@ type Target struct {
 	Namespace, Name, Subresource string
 }
 
-// Client makes requests with the agent's credential. When the server answers with Retry-After, any
-// request but a Get waits as told and tries again, up to ten times and for no longer than its context lasts.
-// It is safe for concurrent use.
+// Client makes requests with the agent's credential, and is safe for concurrent use.
+//
+// It tries each request once, so that a throttled one never holds up a worker or a lookup. A caller that
+// tries again does so through Retry, or waits for RetryAfter itself.
 type Client struct {
 	server    string
 	transport http.RoundTripper
@@ -68,14 +69,13 @@ func New(server string, credential func() (Credential, error)) *Client {
 	}
 }
 
-// Get reads one object. It makes a single attempt, because its callers have about a second, and would
-// rather use what they have cached than spend it waiting.
+// Get reads one object.
 func (c *Client) Get(ctx context.Context, target Target, into runtime.Object) error {
 	request, err := c.request(http.MethodGet, target, requestTimeout)
 	if err != nil {
 		return err
 	}
-	return describe(request.MaxRetries(0).Do(ctx).Into(into))
+	return describe(request.Do(ctx).Into(into))
 }
 
 // Create adds an object to the target collection.
@@ -110,9 +110,8 @@ func (c *Client) PatchMetadata(ctx context.Context, target Target, metadata meta
 	return describe(request.SetHeader("Content-Type", string(types.MergePatchType)).Body(patch).Do(ctx).Error())
 }
 
-// request prepares a request. The timeout applies to each attempt and not to the waits between them,
-// so that it never cuts a Retry-After short.
-func (c *Client) request(method string, target Target, attemptTimeout time.Duration) (*rest.Request, error) {
+// request prepares a request that is tried once.
+func (c *Client) request(method string, target Target, timeout time.Duration) (*rest.Request, error) {
 	server, err := url.Parse(c.server)
 	if err != nil {
 		return nil, fmt.Errorf("the API server's address: %w", err)
@@ -128,13 +127,14 @@ func (c *Client) request(method string, target Target, attemptTimeout time.Durat
 	}
 	httpClient := &http.Client{
 		Transport: c.transport,
-		Timeout:   attemptTimeout,
+		Timeout:   timeout,
 		// The transport would present the token to whichever host a redirect named.
 		CheckRedirect: func(*http.Request, []*http.Request) error { return http.ErrUseLastResponse },
 	}
 	request := rest.NewRequestWithClient(server, rest.DefaultVersionedAPIPath(prefix, groupVersion), content, httpClient).
 		Verb(method).
-		Timeout(0). // or rest would apply the HTTP client's timeout to all the attempts together
+		Timeout(0). // or rest would also send the HTTP client's timeout to the server, as a parameter
+		MaxRetries(0).
 		NamespaceIfScoped(target.Namespace, target.Namespace != "").
 		Resource(target.Resource.Resource)
 	if target.Name != "" {
@@ -162,6 +162,10 @@ func (r refusal) Error() string {
 
 // describe rewords client-go's errors for logs and Events: it names the status code, and drops the URL.
 func describe(err error) error {
+	// client-go reports a stream that broke on our side as if the server had answered 500.
+	if cause, ok := apierrors.StatusCause(err, "ClientWatchDecoding"); ok {
+		return fmt.Errorf("the watch broke: %s", cause.Message)
+	}
 	if status, ok := errors.AsType[*apierrors.StatusError](err); ok {
 		return refusal{status}
 	}

@@ -137,11 +137,17 @@ func throttle(proxy *testkube.Proxy, matches func(*http.Request) bool) (refusals
 	}
 }
 
-func TestAWriteHonoursRetryAfter(t *testing.T) {
+func TestAThrottledWriteReturnsAtOnceAndSaysHowLongToWait(t *testing.T) {
 	n, proxy := newNode(t)
 	pod := n.Create(n.MeshPod("web"))
 	refusals := throttle(proxy, func(*http.Request) bool { return true })
-	if err := n.Client().Delete(t.Context(), targetOf(pod), metav1.Preconditions{}); err != nil || refusals() != 1 {
-		t.Errorf("got %v after %d refusals, want success after one", err, refusals())
+	deletePod := func() error { return n.Client().Delete(t.Context(), targetOf(pod), metav1.Preconditions{}) }
+	var asked []time.Duration
+	err := kube.Retry(t.Context(), deletePod, func(err error) bool {
+		asked = append(asked, kube.RetryAfter(err))
+		return true
+	})
+	if err != nil || refusals() != 1 || len(asked) != 1 || asked[0] != 2*time.Second {
+		t.Errorf("got %v after %d refusals that asked for %v, want success after one that asked for 2s", err, refusals(), asked)
 	}
 }

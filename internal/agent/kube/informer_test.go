@@ -2,7 +2,6 @@ package kube_test
 
 import (
 	"context"
-	"encoding/json"
 	"fmt"
 	"net/http"
 	"slices"
@@ -14,8 +13,6 @@ import (
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
-	apierrors "k8s.io/apimachinery/pkg/api/errors"
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/mesh-capture/istio-cni/internal/agent/kube"
 	"github.com/mesh-capture/istio-cni/internal/testutil/testagent"
@@ -128,7 +125,7 @@ func TestWhatHappenedWhileNoWatchWasOpenIsTold(t *testing.T) {
 	f := follow(t, n, 0)
 	heard := f.subscribe(t.Context())
 	f.waitForWatch()
-	proxy.SetFault(refuseAll)
+	proxy.SetFault(testkube.ForceList(refuseAll))
 	proxy.CutWatches()
 	n.Eventually("new lists fail", func() bool { return len(listVersions(proxy)) >= 3 })
 	n.Delete(gone)
@@ -176,22 +173,36 @@ func TestAfterEtcdIsRestoredTheListStartsAfresh(t *testing.T) {
 	n, proxy := newNode(t)
 	f := follow(t, n, 0)
 	f.waitForWatch()
-	future := proxy.Requests()[1].Query.Get("resourceVersion")
-	proxy.SetFault(func(w http.ResponseWriter, r *http.Request) bool {
-		if isWatch(r) || r.URL.Query().Get("resourceVersion") != future {
-			return false
+	// To the server, the version that the informer has reached now looks like one from the future.
+	proxy.SetFault(testkube.ForceList(func(_ http.ResponseWriter, r *http.Request) bool {
+		if query := r.URL.Query(); !isWatch(r) && query.Get("resourceVersion") != "" {
+			query.Set("resourceVersion", "99999999")
+			r.URL.RawQuery = query.Encode()
 		}
-		status := apierrors.NewTimeoutError("Too large resource version", 0).Status()
-		status.Kind, status.Details.Causes = "Status", []metav1.StatusCause{{Type: metav1.CauseTypeResourceVersionTooLarge}}
-		w.Header().Set("Content-Type", "application/json")
-		w.WriteHeader(http.StatusGatewayTimeout)
-		return json.NewEncoder(w).Encode(status) == nil
-	})
+		return false
+	}))
 	proxy.CutWatches()
-	n.Eventually("it watches again", func() bool { return f.watches.Load() > 1 })
+	n.Eventually("it watches again after a new list", func() bool { return f.watches.Load() > 2 })
 	f.waitFor(n.Create(n.MeshPod("after")))
-	if got, want := listVersions(proxy), []string{"0", future, ""}; !slices.Equal(got, want) {
-		t.Errorf("got lists at versions %q, want %q", got, want)
+	if got := listVersions(proxy); len(got) != 3 || got[1] == "" || got[2] != "" {
+		t.Errorf("got lists at versions %q, want the first, one at the version reached, and one at none", got)
+	}
+}
+
+// A list would come only after the reflector's own wait, which grows to a minute.
+func TestABrokenWatchIsResumedWithoutAList(t *testing.T) {
+	n, proxy := newNode(t)
+	f := follow(t, n, 0)
+	for i := range int32(3) {
+		n.Eventually("a watch is open", func() bool { return f.watches.Load() > i })
+		proxy.CutWatches()
+		f.waitFor(n.Create(n.MeshPod(fmt.Sprint("web-", i))))
+	}
+	if lists := listVersions(proxy); len(lists) != 1 {
+		t.Errorf("got lists at versions %q, want only the first", lists)
+	}
+	if errs := f.errors.all(); len(errs) == 0 || !strings.HasPrefix(errs[0], "the watch broke: ") {
+		t.Errorf("got the errors %q", errs)
 	}
 }
 

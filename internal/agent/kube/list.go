@@ -13,7 +13,7 @@ import (
 	"k8s.io/client-go/rest"
 )
 
-// listTimeout bounds one attempt at a list, until its last item is read.
+// listTimeout bounds a list, until its last item is read.
 const listTimeout = time.Minute
 
 // Query selects objects of one resource. An empty field does not narrow the selection.
@@ -24,8 +24,8 @@ type Query struct {
 }
 
 // collectionRequest prepares a list or a watch of the objects that a query selects.
-func (c *Client) collectionRequest(query Query, options metav1.ListOptions, attemptTimeout time.Duration) (*rest.Request, error) {
-	request, err := c.request(http.MethodGet, Target{Resource: query.Resource, Namespace: query.Namespace}, attemptTimeout)
+func (c *Client) collectionRequest(query Query, options metav1.ListOptions, timeout time.Duration) (*rest.Request, error) {
+	request, err := c.request(http.MethodGet, Target{Resource: query.Resource, Namespace: query.Namespace}, timeout)
 	if err != nil {
 		return nil, err
 	}

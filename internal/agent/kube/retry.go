@@ -21,11 +21,24 @@ func Retry(ctx context.Context, attempt func() error, retryable func(error) bool
 		if err == nil || ctx.Err() != nil || !retryable(err) {
 			return err
 		}
-		askedSeconds, _ := apierrors.SuggestsClientDelay(err)
-		select {
-		case <-ctx.Done():
+		if !sleep(ctx, max(backoff.Step(), RetryAfter(err))) {
 			return err
-		case <-time.After(max(backoff.Step(), time.Duration(askedSeconds)*time.Second)):
 		}
+	}
+}
+
+// RetryAfter is how long the server asked to be left alone when it refused a request, if it did.
+func RetryAfter(err error) time.Duration {
+	seconds, _ := apierrors.SuggestsClientDelay(err)
+	return time.Duration(seconds) * time.Second
+}
+
+// sleep returns false if ctx ends first.
+func sleep(ctx context.Context, duration time.Duration) bool {
+	select {
+	case <-ctx.Done():
+		return false
+	case <-time.After(duration):
+		return true
 	}
 }

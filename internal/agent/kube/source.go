@@ -26,6 +26,8 @@ type source[Object any] struct {
 	client  *Client
 	options InformerOptions
 	toEntry func(*Object) runtime.Object
+	// breaks paces the watches that follow broken ones.
+	breaks wait.Backoff
 }
 
 func newSource[Object any](client *Client, options InformerOptions, toEntry func(*Object) runtime.Object) cache.ListerWatcher {
@@ -38,7 +40,7 @@ func newSource[Object any](client *Client, options InformerOptions, toEntry func
 	if options.OnError == nil {
 		options.OnError = func(error) {}
 	}
-	s := &source[Object]{client, options, toEntry}
+	s := &source[Object]{client: client, options: options, toEntry: toEntry, breaks: retryBackoff}
 	return cache.ToListWatcherWithWatchListSemantics(&cache.ListWatch{ListWithContextFunc: s.list, WatchFuncWithContext: s.watch}, s)
 }
 
@@ -72,7 +74,7 @@ func (s *source[Object]) watch(ctx context.Context, options metav1.ListOptions) 
 		return nil, err
 	}
 	s.options.OnWatching()
-	return s.reportingErrors(ctx, stream), nil
+	return s.relay(ctx, stream), nil
 }
 
 func (s *source[Object]) openWatch(ctx context.Context, options metav1.ListOptions) (watch.Interface, error) {
@@ -87,27 +89,32 @@ func (s *source[Object]) openWatch(ctx context.Context, options metav1.ListOptio
 	if err != nil {
 		return nil, describe(err)
 	}
-	// When each of its attempts is cut off, rest returns an empty watch and no error.
+	// When the request is cut off, rest returns an empty watch and no error.
 	if _, open := stream.(*watch.StreamWatcher); !open {
 		return nil, fmt.Errorf("the API server at %s drops the connection before it answers", s.client.server)
 	}
 	return stream, nil
 }
 
-// reportingErrors passes a watch's events on, and reports the error that ends it, which the reflector only logs.
-func (s *source[Object]) reportingErrors(ctx context.Context, stream watch.Interface) watch.Interface {
-	events := make(chan watch.Event)
-	passedOn := watch.NewProxyWatcher(events)
+// relay passes a watch's events on. An error that ends the watch is passed on only if it calls for a new
+// list. After any other, relay pauses and then ends the watch in good order, so that the reflector opens
+// the next one from the version that it had reached.
+func (s *source[Object]) relay(ctx context.Context, stream watch.Interface) watch.Interface {
+	opened, events := time.Now(), make(chan watch.Event)
+	relayed := watch.NewProxyWatcher(events)
 	go func() {
 		defer close(events)
 		defer stream.Stop()
 		for event := range stream.ResultChan() {
 			if event.Type == watch.Error && ctx.Err() == nil {
-				s.reportUnlessVersionIsLost(describe(apierrors.FromObject(event.Object)))
+				if err := describe(apierrors.FromObject(event.Object)); s.reportUnlessVersionIsLost(err) {
+					sleep(ctx, s.pauseAfterBreak(time.Since(opened), err))
+					return
+				}
 			}
 			select {
 			case events <- event:
-			case <-passedOn.StopChan():
+			case <-relayed.StopChan():
 				return
 			}
 			if event.Type == watch.Error {
@@ -115,7 +122,22 @@ func (s *source[Object]) reportingErrors(ctx context.Context, stream watch.Inter
 			}
 		}
 	}()
-	return passedOn
+	return relayed
+}
+
+const (
+	// healthyWatch is how long a watch must last for the pauses between watches to start small again.
+	healthyWatch = 15 * time.Second
+	// shortestWatch is just over the second within which the reflector takes the end of a watch for a failure.
+	shortestWatch = 1100 * time.Millisecond
+)
+
+// pauseAfterBreak grows while watches keep breaking soon after they open.
+func (s *source[Object]) pauseAfterBreak(lasted time.Duration, err error) time.Duration {
+	if lasted > healthyWatch {
+		s.breaks = retryBackoff
+	}
+	return max(s.breaks.Step(), shortestWatch-lasted, RetryAfter(err))
 }
 
 // reportUnlessVersionIsLost reports an error and returns true, unless the server merely does not have the

@@ -7,6 +7,7 @@ import (
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 
+	"github.com/mesh-capture/istio-cni/internal/agent/kube"
 	"github.com/mesh-capture/istio-cni/internal/agent/podcache"
 	"github.com/mesh-capture/istio-cni/internal/agent/procscan"
 	"github.com/mesh-capture/istio-cni/internal/netfilter"
@@ -14,7 +15,8 @@ import (
 )
 
 const (
-	// maxAttempts is how often an action is tried on one sandbox. The wait doubles after each failure.
+	// maxAttempts is how often an action is tried on one sandbox. The wait doubles after each failure,
+	// and is never shorter than the API server asked for.
 	maxAttempts = 5
 	firstRetry  = 250 * time.Millisecond
 )
@@ -97,7 +99,7 @@ func (p *plan) afterFailure(ended outcome, reason, message string) {
 	if p.history.failures == 0 {
 		p.reportForThisLoss(reason, message)
 	}
-	wait := firstRetry << p.history.failures
+	wait := max(firstRetry<<p.history.failures, kube.RetryAfter(ended.err))
 	p.history.failures++
 	if p.history.failures == maxAttempts {
 		p.history.done = true

@@ -169,6 +169,7 @@ func TestConclude(t *testing.T) {
 		{"the first failure is reported", addRules, broken, 0, summary{State: Uncaptured, Events: []string{"CaptureRepairFailed*"}, Result: resultFail, RecheckAfter: firstRetry}},
 		{"later ones are counted, and wait longer", addRules, broken, 3, summary{State: Uncaptured, Result: resultFail, RecheckAfter: 8 * firstRetry}},
 		{"the fifth is the last", addRules, broken, 4, summary{State: Uncaptured, Result: resultFail, Done: true}},
+		{"a throttled deletion waits as told", deletePod, apierrors.NewTooManyRequests("busy", 4), 1, summary{State: Uncaptured, Result: resultFail, RecheckAfter: 4 * time.Second}},
 		{"the pod was deleted", deletePod, nil, 0, summary{State: Uncaptured, Events: []string{"DeleteBrokenPod"}, Result: resultSuccess, Done: true}},
 		{"it had changed", deletePod, apierrors.NewConflict(pods, "web", broken), 0, summary{State: Uncaptured}},
 		{"it had gone", deletePod, apierrors.NewNotFound(pods, "web"), 0, summary{State: Uncaptured}},

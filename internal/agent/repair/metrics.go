@@ -23,7 +23,7 @@ type metrics struct {
 func newMetrics(registry prometheus.Registerer, mode Mode) metrics {
 	m := metrics{
 		repairs: promauto.With(registry).NewCounterVec(prometheus.CounterOpts{
-			Name: "istio_cni_repair_pods_repaired_total", Help: "Attempts to cure a pod without capture, by mode and result.",
+			Name: "istio_cni_repair_pods_repaired_total", Help: "Attempts to fix a pod without capture, by mode and result.",
 		}, []string{"type", "result"}),
 		pods: promauto.With(registry).NewGaugeVec(prometheus.GaugeOpts{
 			Name: "istio_cni_mesh_pods", Help: "The node's pods that the plugin should capture, by whether they are.",

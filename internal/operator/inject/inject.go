@@ -207,7 +207,7 @@ func (in *Injector) stampForCNI(p *pod, settings map[string]string) {
 		if networks, ok := withIstioNetwork(p.annotations[networksAnnotation]); ok {
 			p.stamp(networksAnnotation, networks)
 		} else {
-			p.warn("annotation %s is not valid JSON, so Multus will not call the plugin; mend it and run this again", networksAnnotation)
+			p.warn("annotation %s is not valid JSON, so Multus will not call the plugin; fix it and run this again", networksAnnotation)
 		}
 	}
 	if outbound, inbound := in.proxyPorts(); outbound != defaultOutboundPort || inbound != defaultInboundPort {

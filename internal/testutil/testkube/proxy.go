@@ -12,6 +12,7 @@ import (
 	"net/url"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"testing"
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
@@ -110,6 +111,18 @@ func (p *Proxy) CutWatches() {
 		cut()
 	}
 	p.cuts = nil
+}
+
+// ForceList expires the next watch, which makes its client list again, and leaves other requests to fault.
+func ForceList(fault Fault) Fault {
+	var expired atomic.Bool
+	return func(w http.ResponseWriter, r *http.Request) bool {
+		if IsWatch(r.URL.Query()) && !expired.Swap(true) {
+			ExpireWatch(w)
+			return true
+		}
+		return fault(w, r)
+	}
 }
 
 // ExpireWatch answers a watch as the server does when the resource version is too old: the watch
