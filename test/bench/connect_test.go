@@ -26,9 +26,10 @@ func BenchmarkConnect(b *testing.B) {
 				err := pod.Do(func() error {
 					for range callsPerRound {
 						took, err := pod.connect()
-						if times[i] = append(times[i], took); err != nil {
+						if err != nil {
 							return err
 						}
+						times[i] = append(times[i], took)
 					}
 					return nil
 				})
