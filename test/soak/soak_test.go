@@ -97,7 +97,7 @@ func TestSoak(t *testing.T) {
 	}
 	fmt.Fprintf(w, "mesh ADDs refused, and retried\t%d\n", len(refused)-len(plainRefused))
 	fmt.Fprintf(w, "mesh pods added while the entry was missing\t%d\n", missed)
-	fmt.Fprintf(w, "mesh pods repaired\t%d\n\n", len(repaired))
+	fmt.Fprintf(w, "mesh pods with the Event of a repair\t%d\n\n", len(repaired))
 	for _, promise := range []struct {
 		what   string
 		broken []string
