@@ -37,6 +37,7 @@ func (s *settings) addFlags(f *pflag.FlagSet) {
 	f.StringVar(&in.Entry.RunDir, "cni-agent-run-dir", netconf.DefaultRunDir, "holds the socket, kubeconfig and log; the same path on the node and here")
 	f.StringVar(&in.ConfName, "cni-conf-name", "", "the file to edit, or to create when not chained (default: the one that the runtime uses)")
 	f.BoolVar(&in.Chained, "chained-cni-plugin", true, "join the primary CNI's network; false writes a standalone file for Multus")
+	f.BoolVar(&in.RenameSingle, "cni-conf-rename", false, "move a single plugin's .conf file aside while a list stands in for it; for containerd with max_conf_num above 1")
 	f.BoolVar(&s.flags.groupRead, "cni-conf-group-read", false, "create configuration files with mode 0640, not 0600")
 	f.IntVar(&s.flags.kubeconfigMode, "kubeconfig-mode", 0o600, "the kubeconfig's mode; write octal with a leading 0")
 	f.StringVar(&in.CAFile, "kube-ca-file", "", "the API server's CA (default: the service account's)")
@@ -54,6 +55,7 @@ func (s *settings) addFlags(f *pflag.FlagSet) {
 	f.StringVar(&s.debugAddress, "ctrlz_address", "localhost", "the address of /debug/pprof; * is every address")
 	f.IntVar(&s.debugPort, "ctrlz_port", 9876, "the port of /debug/pprof; 0 turns it off")
 	s.log.AddFlags(f, "stdout")
+	s.taint.addFlags(f)
 
 	f.BoolVar(&s.repairEnabled, "repair-enabled", true, "check the node's mesh pods and send Events")
 	f.BoolVar(&s.flags.inPlace, "repair-repair-pods", false, "give a starting pod that has no capture its rules")

@@ -9,6 +9,7 @@ import (
 	"github.com/mesh-capture/istio-cni/internal/agent/daemonset"
 	"github.com/mesh-capture/istio-cni/internal/agent/install"
 	"github.com/mesh-capture/istio-cni/internal/agent/kube"
+	"github.com/mesh-capture/istio-cni/internal/agent/ownnode"
 	"github.com/mesh-capture/istio-cni/internal/agent/podcache"
 	"github.com/mesh-capture/istio-cni/internal/agent/repair"
 	"github.com/mesh-capture/istio-cni/internal/logging"
@@ -36,6 +37,8 @@ type agent struct {
 	health    *health
 	socket    *socket
 	daemonSet *daemonset.Watcher
+	node      *ownnode.Watcher
+	taint     *startupTaint
 }
 
 // run is the agent's whole life, which ends with ctx.
@@ -66,13 +69,15 @@ func newAgent(s settings, loggers *logging.Loggers) (*agent, error) {
 		health:    newHealth(log, metrics),
 		socket:    &socket{runDir: s.runDir(), handler: handler},
 		daemonSet: daemonset.New(client, daemonset.Agent{Namespace: s.install.Entry.PodNamespace, Pod: s.podName, Node: s.nodeName}, log),
+		node:      ownnode.New(client, s.nodeName, log),
 	}
+	a.taint = newStartupTaint(a, client)
 	servers, err := listenHTTP(s, a.health, metrics, log)
 	if err != nil {
 		return nil, err
 	}
-	a.observers = append(servers, pods, a.daemonSet)
-	a.controllers = []part{partFunc(a.keepInstalled)}
+	a.observers = append(servers, pods, a.daemonSet, a.node)
+	a.controllers = []part{newKeeper(a, handler, metrics), a.taint}
 
 	if s.repairEnabled {
 		repairLog, repairPods := loggers.ScopeAt("repair", "cni-agent"), pods
@@ -134,16 +139,6 @@ func (a *agent) runLocked(ctx context.Context) error {
 	return nil
 }
 
-// keepInstalled runs the installer, and checks the socket each time that it has looked at the node's files.
-func (a *agent) keepInstalled(ctx context.Context) error {
-	return install.New(a.settings.install, a.log).Run(ctx, func(status install.Status) {
-		if err := a.socket.ensureListening(); err != nil && status.Err == nil {
-			status = install.Status{Err: err}
-		}
-		a.health.set(status)
-	})
-}
-
 func (a *agent) uninstallUnlessRestarting() {
 	reason := a.daemonSet.UninstallReason()
 	if reason == "" {
@@ -151,6 +146,7 @@ func (a *agent) uninstallUnlessRestarting() {
 		return
 	}
 	a.log.Info("uninstalling, because " + reason)
+	a.taint.release()
 	if err := install.Uninstall(a.settings.install, false, func(what string) { a.log.Info(what) }); err != nil {
 		a.log.Error("uninstalling failed; run install-cni uninstall on this node", "error", err)
 	}

@@ -55,6 +55,7 @@ type settings struct {
 
 	log     logging.Options
 	install install.Config
+	taint   taintSettings
 
 	repairEnabled bool
 	repair        repair.Config
@@ -125,7 +126,7 @@ func (s *settings) resolveInstall(env Environment) {
 
 // check covers what every command needs. It reports all the bad settings at once.
 func (s *settings) check() error {
-	var errs []error
+	errs := []error{s.taint.check()}
 	require := func(ok bool, flag, cause, fix string) {
 		if !ok {
 			errs = append(errs, remedy.New(fmt.Sprintf("--%s (%s): %s", flag, envflag.Name(flag), cause), fix))

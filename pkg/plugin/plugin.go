@@ -15,6 +15,7 @@ import (
 	"github.com/containernetworking/cni/pkg/version"
 
 	"github.com/mesh-capture/istio-cni/internal/cni/agentapi"
+	"github.com/mesh-capture/istio-cni/internal/cni/netconf"
 	"github.com/mesh-capture/istio-cni/internal/dataplane"
 	"github.com/mesh-capture/istio-cni/internal/mesh/sidecar"
 	"github.com/mesh-capture/istio-cni/internal/netfilter"
@@ -53,7 +54,7 @@ func add(args *skel.CmdArgs, stdout io.Writer) error {
 	if err != nil {
 		return err
 	}
-	report := agentapi.Report{Pod: c.pod, Netns: args.Netns}
+	report := agentapi.Report{Pod: c.pod, Netns: args.Netns, DropIn: c.entry.Type == netconf.DropInType}
 	if err = c.capture(&report); err != nil {
 		report.Result, report.Reason = agentapi.Failed, err.Error()
 	}
@@ -94,27 +95,6 @@ func (c *call) capture(report *agentapi.Report) error {
 // wanted keeps IPv6 captured, because the runtime may call again after another plugin has given the pod more addresses.
 func wanted(decision sidecar.Decision) dataplane.Wanted {
 	return dataplane.Sidecar{Config: decision.Config, KeepIPv6: true}
-}
-
-func check(args *skel.CmdArgs) error {
-	c, err := newCall(args)
-	if err != nil {
-		return err
-	}
-	defer c.agent.Close()
-	decision, _, err := c.decide()
-	if err == nil && decision.Capture {
-		err = c.inPod(func(ctx context.Context, netns *dataplane.Namespace) error {
-			if _, err := netns.Check(ctx, wanted(decision)); err != nil {
-				return remedy.Wrap(err, "`istio-iptables inspect %v` in the istio-cni-node pod shows them, and recreating the pod restores them", c.pod)
-			}
-			return nil
-		})
-	}
-	if err != nil {
-		return c.refusal(err)
-	}
-	return nil
 }
 
 func (c *call) inPod(fn func(context.Context, *dataplane.Namespace) error) error {

@@ -22,6 +22,8 @@
 # cniConfDir: /etc/cni/net.d
 ## The file to join or, when not chained, to write. Empty: the one that the runtime uses.
 # cniConfFileName: ""
+## Move a primary CNI's single .conf file aside while our list stands in for it. containerd needs this if its max_conf_num is above 1.
+# cniConfRename: false
 ## With Multus, set chained to false and provider to multus.
 # chained: true
 # provider: default

@@ -130,25 +130,20 @@ func (w *Watcher) name() string { return w.agent.Namespace + "/" + Name }
 func (w *Watcher) Run(ctx context.Context) error {
 	if w.agent.Namespace == "" {
 		w.log.Warn("POD_NAMESPACE is not set" + entryStays)
+		close(w.forbidden)
 		return nil
 	}
-	ctx, stop := context.WithCancel(ctx)
-	defer stop()
-	go func() {
-		select {
-		case <-ctx.Done():
-			return
-		case <-w.forbidden:
-		}
-		select {
-		case <-ctx.Done():
-		case <-w.informer.Synced():
-		case <-time.After(w.retryWindow):
-			stop()
-		}
-	}()
-	return w.informer.Run(ctx)
+	return w.informer.RunUnlessRefused(ctx, w.forbidden, w.retryWindow)
 }
+
+// Following reports whether the DaemonSet is being watched, so that the agent will learn why it is stopped.
+func (w *Watcher) Following() bool { return w.informer.HasSynced() && w.belongs.Load() }
+
+// Synced is closed once the API server has sent the first list.
+func (w *Watcher) Synced() <-chan struct{} { return w.informer.Synced() }
+
+// Refused is closed if the API server refused the first list, or if there is no namespace to ask in.
+func (w *Watcher) Refused() <-chan struct{} { return w.forbidden }
 
 // UninstallReason says why this node should no longer have the plugin. It is empty for a restart, and
 // whenever in doubt. It takes a few seconds at most, and Run must keep going until it returns.

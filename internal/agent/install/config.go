@@ -31,6 +31,9 @@ type Config struct {
 	ConfName string
 	// Chained adds the plugin to the primary CNI's network. Otherwise it gets a file of its own, for Multus to use.
 	Chained bool
+	// RenameSingle moves a single plugin's file out of the runtime's sight while our list stands in for it.
+	// A containerd whose max_conf_num is above 1 would load both, and give each pod that network twice.
+	RenameSingle bool
 	// ConfMode is the mode of the files that we create in ConfDir.
 	ConfMode fs.FileMode
 	// Entry is the plugin's block. Its RunDir is also where the kubeconfig and the lock are.

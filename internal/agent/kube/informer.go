@@ -77,6 +77,27 @@ func (i *Informer[Trimmed]) Run(ctx context.Context) error {
 	return nil
 }
 
+// RunUnlessRefused is Run, except that it gives up if there is still no first list when window has passed
+// since refused was closed. An agent that lacks a permission for good would otherwise ask for ever.
+func (i *Informer[Trimmed]) RunUnlessRefused(ctx context.Context, refused <-chan struct{}, window time.Duration) error {
+	ctx, stop := context.WithCancel(ctx)
+	defer stop()
+	go func() {
+		select {
+		case <-ctx.Done():
+			return
+		case <-refused:
+		}
+		select {
+		case <-ctx.Done():
+		case <-i.Synced():
+		case <-time.After(window):
+			stop()
+		}
+	}()
+	return i.Run(ctx)
+}
+
 // Synced is closed once the informer holds its first list.
 func (i *Informer[Trimmed]) Synced() <-chan struct{} { return i.shared.HasSyncedChecker().Done() }
 

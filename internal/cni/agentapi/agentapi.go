@@ -61,6 +61,8 @@ type Report struct {
 	Duration    time.Duration `json:"duration"`
 	// PassedOver says, for each backend that was tried before Backend, why it did not work.
 	PassedOver []string `json:"passedOver,omitempty"`
+	// DropIn is whether the runtime took the plugin's block from a drop-in, which proves that it reads them.
+	DropIn bool `json:"dropIn,omitempty"`
 }
 
 // Located is a pod with its network namespace, as a path in the agent's container.

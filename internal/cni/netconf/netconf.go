@@ -25,6 +25,9 @@ import (
 const (
 	// Type is the block's "type", and so the plugin's file name.
 	Type = "istio-cni"
+	// DropInType is the same for a block in a drop-in. It names a second copy of the plugin, because Istio's
+	// agent deletes the file Type whenever it stops, and a drop-in whose program is missing stops every pod.
+	DropInType = "istio-cni-dropin"
 	// DefaultRunDir holds the files below, and the agent's socket.
 	DefaultRunDir = "/var/run/istio-cni"
 	// KubeconfigFile is the plugin's credential.
@@ -59,6 +62,9 @@ type Entry struct {
 	Backend string `json:"backend,omitempty"`
 	// LookupTimeout is a Go duration: how long ADD keeps asking about its pod.
 	LookupTimeout string `json:"pod_lookup_timeout,omitempty"`
+	// ReadBy appears only in a drop-in, and names the container runtime that is known to read it. The
+	// plugin ignores it. It is how the agent remembers that across a reboot.
+	ReadBy string `json:"drop_in_read_by,omitempty"`
 
 	// Kubeconfig is filled by Parse, and never written.
 	Kubeconfig string `json:"-"`

@@ -8,6 +8,7 @@ platform: ""
 cniBinDir: ""
 cniConfDir: /etc/cni/net.d
 cniConfFileName: ""
+cniConfRename: false
 chained: true
 provider: default
 excludeNamespaces: [kube-system]

@@ -65,6 +65,7 @@
         "REPAIR_BROKEN_POD_LABEL_KEY" .repair.brokenPodLabelKey
         "REPAIR_BROKEN_POD_LABEL_VALUE" .repair.brokenPodLabelValue -}}
   {{- with .cniConfFileName }}{{ $_ := set $settings "CNI_CONF_NAME" . }}{{ end -}}
+  {{- if .cniConfRename }}{{ $_ := set $settings "CNI_CONF_RENAME" true }}{{ end -}}
   {{- include "cni.strings" (list $settings .env) -}}
 {{- end -}}
 

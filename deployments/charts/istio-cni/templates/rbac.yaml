@@ -10,10 +10,10 @@ rules:
   - apiGroups: [""]
     resources: [pods]
     verbs: [get, list, watch]
-  {{- /* To see whether the DaemonSet still selects this node. */}}
+  {{- /* To see which runtime this node has, and whether the DaemonSet still selects it. */}}
   - apiGroups: [""]
     resources: [nodes]
-    verbs: [get]
+    verbs: [get, list, watch]
   {{- if eq $v.platform "openshift" }}
   - apiGroups: [security.openshift.io]
     resources: [securitycontextconstraints]
