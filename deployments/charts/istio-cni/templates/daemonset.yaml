@@ -37,7 +37,7 @@ spec:
       {{- with $v.affinity }}
       affinity: {{- toYaml . | nindent 8 }}
       {{- end }}
-      {{- with $v.tolerations }}
+      {{- with include "cni.tolerations" $v | fromYamlArray }}
       tolerations: {{- toYaml . | nindent 8 }}
       {{- end }}
       containers:
