@@ -8,14 +8,11 @@ import (
 	"math/rand/v2"
 	"os"
 	"path/filepath"
-	"slices"
 	"strings"
 	"sync"
 	"sync/atomic"
 	"testing"
 	"time"
-
-	corev1 "k8s.io/api/core/v1"
 
 	"github.com/mesh-capture/istio-cni/internal/cni/netconf"
 	"github.com/mesh-capture/istio-cni/internal/testutil/testnode"
@@ -90,16 +87,6 @@ func TestNoPodEscapesThroughRollingRestarts(t *testing.T) {
 	}
 }
 
-// waitForNewSandbox waits until the pod is ready again, with a new address and new containers.
-func waitForNewSandbox(t *testing.T, n *testnode.Node, pod *corev1.Pod) *corev1.Pod {
-	t.Helper()
-	n.WaitFor(t, pod, "to get a new sandbox", func(now *corev1.Pod) bool {
-		return now.Status.PodIP != "" && now.Status.PodIP != pod.Status.PodIP &&
-			!slices.ContainsFunc(now.Status.ContainerStatuses, func(c corev1.ContainerStatus) bool { return c.RestartCount == 0 || c.State.Running == nil })
-	})
-	return n.WaitReady(t, pod)
-}
-
 func TestNodeRecoversFromAReboot(t *testing.T) {
 	n := testnode.Shared(t)
 	n.Install(t, "repair.enabled=false")
@@ -118,9 +105,9 @@ func TestNodeRecoversFromAReboot(t *testing.T) {
 	}
 	resume()
 
-	waitForNewSandbox(t, n, pods["agent"])
-	n.ExpectUncaptured(t, waitForNewSandbox(t, n, pods["plain"]))
-	mesh := waitForNewSandbox(t, n, pods["mesh"])
+	n.WaitForNewSandbox(t, pods["agent"])
+	n.ExpectUncaptured(t, n.WaitForNewSandbox(t, pods["plain"]))
+	mesh := n.WaitForNewSandbox(t, pods["mesh"])
 	if !n.StartedCaptured(t, mesh) {
 		t.Error("the mesh pod came back before its capture")
 	}
@@ -230,5 +217,5 @@ func TestCaptureOutlastsTokenRotationAndAnAPIOutage(t *testing.T) {
 		t.Errorf("the sandbox made during the outage has these rules:\n%s", rules)
 	}
 	resume()
-	n.ExpectCaptured(t, waitForNewSandbox(t, n, pod))
+	n.ExpectCaptured(t, n.WaitForNewSandbox(t, pod))
 }

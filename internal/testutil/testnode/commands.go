@@ -13,7 +13,7 @@ import (
 // Command returns a command that runs inside the node, at the top of the checkout, with the node's
 // PATH and kubeconfig and nothing of the caller's environment.
 func (n *Node) Command(args ...string) *exec.Cmd {
-	enter := []string{"--target", n.pid, "--net", "--mount", "--pid", "--uts", "--ipc", "env", "--chdir", n.repo}
+	enter := []string{"--target", n.pid(), "--net", "--mount", "--pid", "--uts", "--ipc", "env", "--chdir", n.repo}
 	cmd := exec.Command("nsenter", append(enter, args...)...)
 	cmd.Env = slices.Clone(n.env)
 	return cmd

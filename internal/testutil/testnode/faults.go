@@ -18,6 +18,9 @@ import (
 // PauseAPIServer freezes the API server, as an outage would, until resume is called or the test ends.
 func (n *Node) PauseAPIServer(t testing.TB) (resume func()) {
 	t.Helper()
+	if n.first != nil {
+		return n.first.PauseAPIServer(t)
+	}
 	return n.Pause(t, n.DaemonPID(t, "kube-apiserver"))
 }
 
@@ -42,6 +45,29 @@ func (n *Node) Kill(t testing.TB, pid string) {
 	n.Run(t, "busybox", "kill", "-KILL", pid)
 }
 
+// Reboot cuts the node's power, calls whileDown unless it is nil, and boots the node again. Its processes,
+// /run, links and rules go, and its disks stay. While it is down, only NetDir, BinDir and the rest of Dir
+// can be reached. The first node takes the control plane with it, and must not have been joined.
+//
+// The API server may still hold the pods' old status when Reboot returns.
+func (n *Node) Reboot(t testing.TB, whileDown func()) {
+	t.Helper()
+	_, err := fmt.Fprintln(n.power, "off")
+	check(t, err)
+	if line, err := n.console.ReadString('\n'); line != "down\n" {
+		t.Fatalf("the test node did not go down: %q, %v", line, err)
+	}
+	defer func() { // even if whileDown ends the test, whose cleanups need the node
+		n.writeRuntime(t)
+		_, err = fmt.Fprintln(n.power, "on")
+		check(t, err)
+		n.awaitBoot(t)
+	}()
+	if whileDown != nil {
+		whileDown()
+	}
+}
+
 // RotateToken gives a pod a new service account token the way that the kubelet does, which waits most
 // of an hour to do it: a new directory, and one rename of the link to it.
 func (n *Node) RotateToken(t testing.TB, pod *corev1.Pod) (token string) {
@@ -51,7 +77,7 @@ func (n *Node) RotateToken(t testing.TB, pod *corev1.Pod) (token string) {
 			BoundObjectRef: &authenticationv1.BoundObjectReference{Kind: "Pod", APIVersion: "v1", Name: pod.Name, UID: pod.UID},
 		}}, metav1.CreateOptions{})
 	check(t, err)
-	volumes, err := filepath.Glob(fmt.Sprintf("/proc/%s/root/var/lib/kubelet/pods/%s/volumes/kubernetes.io~projected/kube-api-access-*", n.pid, pod.UID))
+	volumes, err := filepath.Glob(fmt.Sprintf("/proc/%s/root/var/lib/kubelet/pods/%s/volumes/kubernetes.io~projected/kube-api-access-*", n.pid(), pod.UID))
 	if len(volumes) != 1 {
 		t.Fatalf("pod %s has the token volumes %v (%v)", pod.Name, volumes, err)
 	}

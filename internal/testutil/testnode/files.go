@@ -1,22 +1,15 @@
 package testnode
 
 import (
-	"crypto/ecdsa"
-	"crypto/elliptic"
-	"crypto/rand"
-	"crypto/x509"
-	"crypto/x509/pkix"
 	_ "embed"
-	"encoding/pem"
+	"encoding/json"
 	"fmt"
-	"net"
 	"os"
 	"path/filepath"
 	"runtime"
 	"strings"
 	"syscall"
 	"testing"
-	"time"
 
 	"github.com/google/go-containerregistry/pkg/name"
 	v1 "github.com/google/go-containerregistry/pkg/v1"
@@ -28,7 +21,7 @@ import (
 //go:embed node.sh
 var script string
 
-// PrimaryFile is the name of the primary CNI's file in NetDir, and PrimaryConfig its content.
+// PrimaryFile is the name of the primary CNI's file in NetDir, and PrimaryConfig its content on the first node.
 const (
 	PrimaryFile   = "10-primary.conflist"
 	PrimaryConfig = `{
@@ -48,16 +41,9 @@ const (
 `
 )
 
-// Without CAP_SYS_RESOURCE nothing may lower oom_score_adj or raise a limit, so neither daemon tries.
-// A collected image could never be pulled again, so the kubelet collects none.
+// Without CAP_SYS_RESOURCE nothing may lower oom_score_adj or raise a limit, so the kubelet does not try.
+// A collected image could never be pulled again, so it collects none.
 const (
-	containerdConfig = `version = 2
-[plugins."io.containerd.grpc.v1.cri"]
-sandbox_image = "` + StandInImage + `"
-restrict_oom_score_adj = true
-disable_apparmor = true
-disable_hugetlb_controller = true
-`
 	kubeletConfig = `apiVersion: kubelet.config.k8s.io/v1beta1
 kind: KubeletConfiguration
 authentication: {x509: {clientCAFile: pki/ca.crt}}
@@ -72,6 +58,7 @@ clusterDNS: [` + IP4 + `]
 clusterDomain: cluster.local
 imageGCHighThresholdPercent: 100
 evictionHard: {memory.available: 1Mi}
+registerWithTaints: %s
 `
 	kubeconfig = `apiVersion: v1
 kind: Config
@@ -93,13 +80,16 @@ func (n *Node) writeFiles(t testing.TB) {
 	var openFiles syscall.Rlimit
 	check(t, syscall.Getrlimit(syscall.RLIMIT_NOFILE, &openFiles))
 
-	files := credentials(t)
+	taints, err := json.Marshal(n.registration.Taints)
+	check(t, err)
+
+	files := n.authority.credentials(t, n)
 	files["node.sh"] = script
-	files["containerd.toml"] = containerdConfig
-	files["kubelet.yaml"] = fmt.Sprintf(kubeletConfig, strings.TrimSpace(string(oomScore)), openFiles.Max)
+	files["kubelet.yaml"] = fmt.Sprintf(kubeletConfig, strings.TrimSpace(string(oomScore)), openFiles.Max, taints)
 	for file, text := range files {
 		check(t, os.WriteFile(filepath.Join(n.Dir, file), []byte(text), 0o600))
 	}
+	n.writeRuntime(t)
 	n.restoreConfig(t)
 	for _, plugin := range []string{"ptp", "host-local", "loopback", "portmap", "bridge"} {
 		check(t, os.Symlink(filepath.Join(pluginDir, plugin), filepath.Join(n.BinDir, plugin)))
@@ -120,41 +110,4 @@ func writeStandInImage(t testing.TB, archive, standIn string) {
 	img, err := image.Build(runtime.GOARCH, v1.Config{Entrypoint: []string{"/bin/standin"}, Cmd: []string{"pause"}, Env: []string{"PATH=/bin"}}, layer)
 	check(t, err)
 	check(t, image.Save(archive, name.MustParseReference(StandInImage).(name.Tag), img))
-}
-
-// credentials returns a CA, the key that signs tokens, and for the administrator and the kubelet a
-// kubeconfig and a certificate that is good for both serving and calling.
-func credentials(t testing.TB) map[string]string {
-	t.Helper()
-	files := map[string]string{}
-	newKey := func(who string) *ecdsa.PrivateKey {
-		key, err := ecdsa.GenerateKey(elliptic.P256(), rand.Reader)
-		check(t, err)
-		der, err := x509.MarshalECPrivateKey(key)
-		check(t, err)
-		files["pki/"+who+".key"] = string(pem.EncodeToMemory(&pem.Block{Type: "EC PRIVATE KEY", Bytes: der}))
-		return key
-	}
-	newKey("tokens")
-	caKey := newKey("ca")
-	ca := &x509.Certificate{Subject: pkix.Name{CommonName: "test node"}, IsCA: true, BasicConstraintsValid: true, KeyUsage: x509.KeyUsageCertSign}
-	sign := func(who string, cert *x509.Certificate, key *ecdsa.PrivateKey) {
-		cert.NotBefore, cert.NotAfter = time.Now().Add(-time.Hour), time.Now().AddDate(0, 0, 7)
-		der, err := x509.CreateCertificate(rand.Reader, cert, ca, key.Public(), caKey)
-		check(t, err)
-		files["pki/"+who+".crt"] = string(pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: der}))
-	}
-	sign("ca", ca, caKey)
-	for who, subject := range map[string]pkix.Name{
-		"admin":   {Organization: []string{"system:masters"}, CommonName: "admin"},
-		"kubelet": {Organization: []string{"system:nodes"}, CommonName: "system:node:" + Name},
-	} {
-		sign(who, &x509.Certificate{
-			Subject:     subject,
-			IPAddresses: []net.IP{net.ParseIP(IP4), net.ParseIP(IP6), net.ParseIP(apiService)},
-			ExtKeyUsage: []x509.ExtKeyUsage{x509.ExtKeyUsageServerAuth, x509.ExtKeyUsageClientAuth},
-		}, newKey(who))
-		files[who+".conf"] = fmt.Sprintf(kubeconfig, who)
-	}
-	return files
 }

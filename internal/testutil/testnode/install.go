@@ -1,8 +1,8 @@
 package testnode
 
 import (
+	"cmp"
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
@@ -14,7 +14,6 @@ import (
 	"slices"
 	"strconv"
 	"strings"
-	"syscall"
 	"testing"
 	"time"
 
@@ -50,23 +49,28 @@ func (n *Node) LoadOperatorImage(t testing.TB) {
 
 func (n *Node) load(t testing.TB, image string, commands ...string) {
 	t.Helper()
-	if _, done := n.loaded.Load(image); done {
-		return
+	archive := n.archive(image)
+	if _, err := os.Stat(archive); err != nil {
+		buildImage(t, filepath.Dir(archive), image, commands)
 	}
+	n.LoadArchive(t, archive)
+}
+
+func buildImage(t testing.TB, dir, image string, commands []string) {
+	t.Helper()
 	var bin string
 	for _, command := range commands {
 		bin = filepath.Dir(testenv.Build(t, command))
 	}
 	build := exec.Command(testenv.Build(t, "./deployments/image"),
-		"-images", image, "-cache", filepath.Join(testenv.ToolsDir(), "debian"), "-out", n.Dir, runtime.GOARCH+"="+bin)
+		"-images", image, "-cache", filepath.Join(testenv.ToolsDir(), "debian"), "-out", dir, runtime.GOARCH+"="+bin)
 	if out, err := build.CombinedOutput(); err != nil {
 		t.Fatalf("build the %s image: %v\n%s", image, err, out)
 	}
-	n.LoadArchive(t, filepath.Join(n.Dir, image+".tar"))
-	n.loaded.Store(image, struct{}{})
 }
 
-// LoadArchive loads the image in an archive that `make image` has written, once for the node.
+// LoadArchive loads the image in an archive that `make image` has written, once for the node. An agent
+// that was waiting for it starts at once.
 func (n *Node) LoadArchive(t testing.TB, archive string) {
 	t.Helper()
 	if _, done := n.loaded.Load(archive); done {
@@ -74,6 +78,38 @@ func (n *Node) LoadArchive(t testing.TB, archive string) {
 	}
 	n.Run(t, "ctr", "-n", "k8s.io", "images", "import", archive)
 	n.loaded.Store(archive, struct{}{})
+
+	// The kubelet looks for a missing image again after a back-off, or as soon as the pod changes.
+	agents, err := n.agents()
+	check(t, err)
+	for _, pod := range agents {
+		if slices.ContainsFunc(pod.Status.ContainerStatuses, func(c corev1.ContainerStatus) bool { return c.State.Waiting != nil }) {
+			n.Try("kubectl", "annotate", "--overwrite", "-n", pod.Namespace, "pod", pod.Name, "test/image-loaded="+time.Now().String()) // it may be gone
+		}
+	}
+}
+
+// RemoveCNIImage takes CNIImage off the node, so that no container of it can start until LoadCNIImage.
+func (n *Node) RemoveCNIImage(t testing.TB) {
+	t.Helper()
+	// The runtime also lists an image under its id, and finds it by name for as long as that is there.
+	var digest string
+	names := map[string][]string{}
+	for line := range strings.Lines(n.Run(t, "ctr", "-n", "k8s.io", "images", "list")) {
+		if row := strings.Fields(line); len(row) > 2 {
+			names[row[2]] = append(names[row[2]], row[0])
+			if row[0] == CNIImage {
+				digest = row[2]
+			}
+		}
+	}
+	n.Run(t, append([]string{"ctr", "-n", "k8s.io", "images", "remove"}, names[digest]...)...)
+	n.loaded.Delete(n.archive("install-cni"))
+}
+
+// archive is where one of the product's images is built, once for the cluster.
+func (n *Node) archive(image string) string {
+	return filepath.Join(cmp.Or(n.first, n).Dir, image+".tar")
 }
 
 // Install installs or upgrades the chart with values as for --set, and waits for its agent to be ready.
@@ -102,11 +138,13 @@ func (n *Node) Uninstall(t testing.TB) {
 }
 
 func (n *Node) agents() ([]corev1.Pod, error) {
-	pods, err := n.Client.CoreV1().Pods("").List(context.Background(), metav1.ListOptions{LabelSelector: "k8s-app=istio-cni-node"})
+	pods, err := n.Client.CoreV1().Pods("").List(context.Background(), metav1.ListOptions{
+		LabelSelector: "k8s-app=istio-cni-node", FieldSelector: "spec.nodeName=" + n.Name,
+	})
 	return pods.Items, err
 }
 
-// Agent waits until there is one agent's pod and it runs, ready or not.
+// Agent waits until there is one agent's pod on this node and it runs, ready or not.
 func (n *Node) Agent(t testing.TB) (agent *corev1.Pod) {
 	t.Helper()
 	Eventually(t, "one running agent", func() error {
@@ -126,7 +164,7 @@ func (n *Node) Agent(t testing.TB) (agent *corev1.Pod) {
 	return agent
 }
 
-// WaitForAgent waits until the DaemonSet's latest revision is ready, and returns its pod.
+// WaitForAgent waits until the DaemonSet has rolled out and its pod on this node is ready, and returns that pod.
 func (n *Node) WaitForAgent(t testing.TB) *corev1.Pod {
 	t.Helper()
 	Eventually(t, "the DaemonSet to roll out", func() error {
@@ -137,7 +175,7 @@ func (n *Node) WaitForAgent(t testing.TB) *corev1.Pod {
 		if len(sets.Items) != 1 {
 			return fmt.Errorf("there are %d", len(sets.Items))
 		}
-		if s := sets.Items[0].Status; s.ObservedGeneration != sets.Items[0].Generation || s.UpdatedNumberScheduled != 1 || s.NumberReady != 1 {
+		if s := sets.Items[0].Status; s.ObservedGeneration != sets.Items[0].Generation || s.NumberReady == 0 || s.UpdatedNumberScheduled != s.DesiredNumberScheduled {
 			return fmt.Errorf("its status is %+v", s)
 		}
 		return nil
@@ -145,7 +183,7 @@ func (n *Node) WaitForAgent(t testing.TB) *corev1.Pod {
 	return n.WaitReady(t, n.Agent(t))
 }
 
-// WaitForNoAgent waits until no agent's pod exists.
+// WaitForNoAgent waits until this node has no agent's pod.
 func (n *Node) WaitForNoAgent(t testing.TB) {
 	t.Helper()
 	Eventually(t, "the agent's pod to go", func() error {
@@ -188,80 +226,6 @@ func (n *Node) Metrics(t testing.TB) map[string]float64 {
 	return samples
 }
 
-// File is a file in NetDir.
-type File struct {
-	Content  string
-	Mode     os.FileMode
-	UID, GID uint32
-}
-
-// NetFiles reads NetDir, for comparing it with what it was.
-func (n *Node) NetFiles(t testing.TB) map[string]File {
-	t.Helper()
-	entries, err := os.ReadDir(n.NetDir)
-	check(t, err)
-	files := map[string]File{}
-	for _, e := range entries {
-		content, readErr := os.ReadFile(filepath.Join(n.NetDir, e.Name()))
-		info, infoErr := e.Info()
-		if err := errors.Join(readErr, infoErr); errors.Is(err, os.ErrNotExist) {
-			continue // a temporary file
-		} else if err != nil {
-			t.Fatal(err)
-		}
-		stat := info.Sys().(*syscall.Stat_t)
-		files[e.Name()] = File{string(content), info.Mode(), stat.Uid, stat.Gid}
-	}
-	return files
-}
-
-// Plugins returns the types of the plugins in a configuration list.
-func Plugins(config []byte) ([]string, error) {
-	var list struct{ Plugins []struct{ Type string } }
-	if err := json.Unmarshal(config, &list); err != nil {
-		return nil, fmt.Errorf("%w in %q", err, config)
-	}
-	var types []string
-	for _, plugin := range list.Plugins {
-		types = append(types, plugin.Type)
-	}
-	return types, nil
-}
-
-// CheckEntry returns nil if the primary's file now holds its own plugin and then, once, ours.
-func (n *Node) CheckEntry() error {
-	config, err := os.ReadFile(filepath.Join(n.NetDir, PrimaryFile))
-	if err != nil {
-		return err
-	}
-	types, err := Plugins(config)
-	if err == nil && !slices.Equal(types, []string{"ptp", netconf.Type}) {
-		return fmt.Errorf("the plugins in %s are %v", PrimaryFile, types)
-	}
-	return err
-}
-
-// WritePrimary replaces the primary's file in one step, as its owner would.
-func (n *Node) WritePrimary(config string) error {
-	temp := filepath.Join(n.NetDir, ".primary.new")
-	if err := os.WriteFile(temp, []byte(config), 0o644); err != nil {
-		return err
-	}
-	return os.Rename(temp, filepath.Join(n.NetDir, PrimaryFile))
-}
-
-func (n *Node) restoreConfig(t testing.TB) {
-	t.Helper()
-	check(t, n.WritePrimary(PrimaryConfig))
-	entries, err := os.ReadDir(n.NetDir)
-	check(t, err)
-	for _, e := range entries {
-		if e.Name() != PrimaryFile {
-			check(t, os.RemoveAll(filepath.Join(n.NetDir, e.Name())))
-		}
-	}
-}
-
 // reset removes the workloads in the default namespace, Release, and all traces of it on the node.
 func (n *Node) reset(t testing.TB) {
 	t.Helper()
@@ -277,7 +241,7 @@ func (n *Node) reset(t testing.TB) {
 		return err
 	})
 	check(t, n.Client.CoreV1().Events(metav1.NamespaceDefault).DeleteCollection(context.Background(), metav1.DeleteOptions{}, metav1.ListOptions{}))
-	check(t, errors.Join(os.RemoveAll(n.RunDir), os.RemoveAll(filepath.Join(n.BinDir, netconf.Type))))
+	check(t, errors.Join(os.RemoveAll(n.RunDir), os.RemoveAll(filepath.Join(n.BinDir, netconf.Type)), os.RemoveAll(filepath.Join(n.BinDir, netconf.DropInType))))
 }
 
 func (n *Node) describeIfFailed(t testing.TB) {
@@ -285,6 +249,7 @@ func (n *Node) describeIfFailed(t testing.TB) {
 		return
 	}
 	for _, args := range [][]string{
+		{"ls", "-lR", "/etc/cni/net.d"},
 		{"kubectl", "get", "pods", "--all-namespaces", "-o", "wide"},
 		{"kubectl", "get", "events", "--field-selector", "type=Warning"},
 		{"kubectl", "logs", "-n", Namespace, "-l", "k8s-app=istio-cni-node", "--tail", "40"},

@@ -1,5 +1,6 @@
-// Package testnode runs a real one-node, dual-stack Kubernetes for tests: etcd, the API server, the
-// controller manager, the scheduler, the kubelet, containerd, runc, and ptp as the primary CNI.
+// Package testnode runs a real dual-stack Kubernetes for tests: etcd, the API server, the controller
+// manager, the scheduler, the kubelet, containerd, runc, and ptp as the primary CNI. It is one node,
+// which can reboot and which a second can join.
 //
 // It lives in its own network, mount, PID, UTS, IPC and cgroup namespaces, so several can run at once
 // and no packet leaves it. It sees the machine's files, except that /etc, /opt, /run, /var/lib and
@@ -14,6 +15,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
 	"net"
 	"net/http"
 	"net/url"
@@ -23,6 +25,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"syscall"
 	"testing"
 
@@ -34,18 +37,39 @@ import (
 	"github.com/mesh-capture/istio-cni/internal/testutil/testenv"
 )
 
-// The node's name and addresses. Pods get 198.51.100.0/24 and 2001:db8:2::/64.
+// The first node's name and addresses, and the name of the node that joins it.
 const (
 	Name = "node"
 	IP4  = "192.0.2.1"
 	IP6  = "2001:db8:1::1"
 
+	JoinedName = "node-2"
+
 	apiService = "203.0.113.1"
 	pluginDir  = "/usr/lib/cni"
 )
 
+// addresses are a node's own and its pods' ranges.
+type addresses struct{ ip4, ip6, pods4, pods6 string }
+
+var (
+	firstAddresses  = addresses{IP4, IP6, "198.51.100.0/24", "2001:db8:2::/64"}
+	joinedAddresses = addresses{"192.0.2.2", "2001:db8:1::2", "192.0.2.128/25", "2001:db8:4::/64"}
+)
+
+func (a addresses) env(prefix string) []string {
+	return []string{prefix + "IP4=" + a.ip4, prefix + "IP6=" + a.ip6, prefix + "PODS4=" + a.pods4, prefix + "PODS6=" + a.pods6}
+}
+
 // Node is a running node. Its paths are as the test sees them.
 type Node struct {
+	// Name is that of its Node object.
+	Name string
+	// Runtime is its container runtime. A change takes effect at the next boot.
+	Runtime Runtime
+	// MaxConfNum is how many files of NetDir containerd makes networks of; 0 means one. A change takes
+	// effect at the next boot.
+	MaxConfNum int
 	// Client and Config are an administrator's, and reach the API server from outside the node.
 	Client kubernetes.Interface
 	Config *rest.Config
@@ -56,17 +80,29 @@ type Node struct {
 	// NetDir, BinDir and RunDir are the node's /etc/cni/net.d, /opt/cni/bin and /var/run/istio-cni.
 	NetDir, BinDir, RunDir string
 
-	pid    string // of the node's init
-	repo   string
-	env    []string
-	loaded sync.Map // image name or archive -> struct{}
-	stop   func() error
+	addresses    addresses
+	first        *Node // nil unless this node joined it
+	registration Registration
+	authority    *authority
+	initPID      atomic.Value // a string, which each boot changes
+	repo         string
+	env          []string
+	loaded       sync.Map // archive -> struct{}
+	power        io.Writer
+	console      *bufio.Reader
+	stop         func() error
 }
 
 // Start runs a node for one test. It skips the test on a machine that cannot run one, saying why.
 func Start(t testing.TB) *Node {
 	t.Helper()
-	n := start(t)
+	return StartOn(t, Containerd1)
+}
+
+// StartOn is Start with a choice of runtime.
+func StartOn(t testing.TB, runtime Runtime) *Node {
+	t.Helper()
+	n := start(t, runtime)
 	t.Cleanup(func() {
 		n.describeIfFailed(t)
 		check(t, n.stop())
@@ -83,11 +119,22 @@ var shared struct {
 // Main. Each test finds it with no pods, nothing installed, and only the primary's file in NetDir.
 func Shared(t testing.TB) *Node {
 	t.Helper()
+	return SharedOn(t, Containerd1)
+}
+
+// SharedOn is Shared with a choice of runtime. A change of runtime replaces the node, which takes a
+// while, so tests of one runtime are best kept together.
+func SharedOn(t testing.TB, runtime Runtime) *Node {
+	t.Helper()
 	if !shared.inMain {
 		t.Fatal("testnode.Shared needs: func TestMain(m *testing.M) { os.Exit(testnode.Main(m)) }")
 	}
+	if old := shared.node; old != nil && (old.Runtime != runtime || old.MaxConfNum != 0) {
+		shared.node = nil
+		check(t, old.stop())
+	}
 	if shared.node == nil {
-		shared.node = start(t)
+		shared.node = start(t, runtime)
 	}
 	n := shared.node
 	t.Cleanup(func() {
@@ -144,18 +191,24 @@ func requirements(t testing.TB) string {
 	return strings.Join(path, ":")
 }
 
-func start(t testing.TB) *Node {
+func start(t testing.TB, runtime Runtime) *Node {
+	t.Helper()
+	n := &Node{Name: Name, Runtime: runtime, addresses: firstAddresses, authority: newAuthority(t)}
+	n.run(t)
+	return n
+}
+
+// run gives the node a directory and boots it for the first time.
+func (n *Node) run(t testing.TB) {
 	t.Helper()
 	path := requirements(t)
 	// Not TMPDIR: that may lie in a directory that the node replaces.
 	dir, err := os.MkdirTemp("/tmp", "testnode-")
 	check(t, err)
-	n := &Node{
-		Dir: dir, NetDir: filepath.Join(dir, "net.d"), BinDir: filepath.Join(dir, "cni-bin"),
-		Kubeconfig: filepath.Join(dir, "admin.conf"), repo: testenv.RepoRoot(t),
-		stop: func() error { return os.RemoveAll(dir) },
-	}
-	n.env = []string{"PATH=" + path, "HOME=" + dir, "KUBECONFIG=" + n.Kubeconfig}
+	n.Dir, n.NetDir, n.BinDir = dir, filepath.Join(dir, "net.d"), filepath.Join(dir, "cni-bin")
+	n.Kubeconfig, n.repo = filepath.Join(dir, "admin.conf"), testenv.RepoRoot(t)
+	n.env = []string{"PATH=" + filepath.Join(dir, "runtime") + ":" + path, "HOME=" + dir, "KUBECONFIG=" + n.Kubeconfig}
+	n.stop = func() error { return os.RemoveAll(dir) }
 	defer func() {
 		if n.Client == nil {
 			check(t, n.stop())
@@ -166,25 +219,27 @@ func start(t testing.TB) *Node {
 	var stderr bytes.Buffer
 	cmd := exec.Command("bash", "node.sh")
 	cmd.Dir, cmd.Stderr = dir, &stderr
-	cmd.Env = append([]string{"NODE=" + Name, "IP4=" + IP4, "IP6=" + IP6, "API_SERVICE=" + apiService}, n.env...)
+	cmd.Env = slices.Concat([]string{"NODE=" + n.Name, "API_SERVICE=" + apiService, "LABELS=" + n.registration.Labels.String()}, n.addresses.env(""), firstAddresses.env("FIRST_"), n.env)
 	cmd.SysProcAttr = &syscall.SysProcAttr{Setsid: true} // to outlive a Ctrl-C and clean up after it
+	if n.first != nil {
+		netns, err := os.Open(n.first.proc("ns/net"))
+		check(t, err)
+		defer netns.Close()
+		cmd.ExtraFiles, cmd.Env = []*os.File{netns}, append(cmd.Env, "FIRST_NETNS=/proc/self/fd/3")
+	}
 	lifeline, err := cmd.StdinPipe()
 	check(t, err)
 	stdout, err := cmd.StdoutPipe()
 	check(t, err)
 	check(t, cmd.Start())
+	n.power, n.console = lifeline, bufio.NewReader(stdout)
 	n.stop = func() error {
 		if err := errors.Join(lifeline.Close(), cmd.Wait()); err != nil {
 			return fmt.Errorf("the test node failed: %w\n%s", err, &stderr)
 		}
 		return nil
 	}
-	line, err := bufio.NewReader(stdout).ReadString('\n')
-	if err != nil {
-		t.Fatal("the test node did not start")
-	}
-	n.pid = strings.TrimSpace(line)
-	n.RunDir = "/proc/" + n.pid + "/root/run/istio-cni"
+	n.awaitBoot(t)
 
 	n.Config, err = clientcmd.BuildConfigFromFlags("", n.Kubeconfig)
 	check(t, err)
@@ -194,12 +249,26 @@ func start(t testing.TB) *Node {
 	client, err := kubernetes.NewForConfig(n.Config)
 	check(t, err)
 	n.Client = client
-	return n
 }
+
+func (n *Node) awaitBoot(t testing.TB) {
+	t.Helper()
+	line, err := n.console.ReadString('\n')
+	if err != nil {
+		t.Fatal("the test node did not start")
+	}
+	n.initPID.Store(strings.TrimSpace(line))
+	n.RunDir = n.proc("root/run/istio-cni")
+}
+
+func (n *Node) pid() string { return n.initPID.Load().(string) }
+
+// proc returns a path under the /proc directory of the node's process 1.
+func (n *Node) proc(path string) string { return filepath.Join("/proc", n.pid(), path) }
 
 // Dial connects from the node's network namespace to a literal address.
 func (n *Node) Dial(ctx context.Context, network, address string) (conn net.Conn, err error) {
-	err = ns.WithNetNSPath("/proc/"+n.pid+"/ns/net", func(ns.NetNS) error {
+	err = ns.WithNetNSPath(n.proc("ns/net"), func(ns.NetNS) error {
 		conn, err = new(net.Dialer).DialContext(ctx, network, address)
 		return err
 	})

@@ -1,10 +1,16 @@
 #!/usr/bin/env bash
 # Runs the node whose files are in the current directory until standard input closes, and then removes
-# it. So a node goes away even when its test is killed.
+# it. So a node goes away even when its test is killed. A line of input cuts the node's power, and the
+# next line boots it again. Each boot prints the id of the node's process 1, and each cut prints "down".
+#
+# With FIRST_NETNS set, the node runs no control plane and joins the node that has that network namespace.
 set -euo pipefail
 
 DIR=$PWD
 NAME=${DIR##*/}
+POWER_CUT=75 # the exit code of process 1
+
+joined() { [[ -n ${FIRST_NETNS:-} ]]; }
 
 unified() { [[ -e /sys/fs/cgroup/cgroup.controllers ]]; }
 
@@ -71,25 +77,69 @@ private_cgroups() {
   fi
 }
 
-# Both ends of the veth stay inside and there is no default route, so no packet leaves the node.
+# Both ends of the first node's veth stay inside, and there is no default route, so no packet leaves.
+first_link() {
+  ip link add eth0 type veth peer name eth0-peer
+  ip link set eth0-peer up
+}
+
+# A joined node's veth leads to the first node, and nowhere else.
+joined_link() {
+  local first=(nsenter "--net=$FIRST_NETNS" ip)
+  "${first[@]}" link delete "$NODE" 2>/dev/null || true # the kernel may not have freed the last one yet
+  ip link add eth0 type veth peer name "$NODE" netns "$FIRST_NETNS"
+  "${first[@]}" -batch - <<EOT
+link set $NODE up
+address add $FIRST_IP4/32 dev $NODE
+address add $FIRST_IP6/128 dev $NODE nodad
+route add $IP4 dev $NODE
+route add $IP6 dev $NODE
+route add $PODS4 via $IP4 dev $NODE
+route add $PODS6 via $IP6 dev $NODE
+EOT
+}
+
 # With no kube-proxy, one rule serves the one Service that works.
 private_network() {
   hostname "$NODE"
   echo 1 >/proc/sys/net/ipv4/ip_forward
   echo 1 >/proc/sys/net/ipv6/conf/all/forwarding
   echo 0 >/proc/sys/net/ipv6/conf/default/accept_dad
-  ip link add eth0 type veth peer name eth0-peer
-  for link in lo eth0 eth0-peer; do ip link set "$link" up; done
+  if joined; then joined_link; else first_link; fi
+  for link in lo eth0; do ip link set "$link" up; done
   ip address add "$IP4/24" dev eth0
   ip address add "$IP6/64" dev eth0
   ip route add 203.0.113.0/24 dev eth0
+  if joined; then
+    ip route add "$FIRST_PODS4" via "$FIRST_IP4"
+    ip route add "$FIRST_PODS6" via "$FIRST_IP6"
+  fi
   for chain in PREROUTING OUTPUT; do
-    iptables -t nat -A "$chain" -d "$API_SERVICE" -p tcp --dport 443 -j DNAT --to "$IP4:6443"
+    iptables -t nat -A "$chain" -d "$API_SERVICE" -p tcp --dport 443 -j DNAT --to "$FIRST_IP4:6443"
   done
 }
 
 # CNI plugins inherit containerd's environment, which must not lead them to the administrator's kubeconfig.
-start() { env -u KUBECONFIG "$@" &>"log/${1##*/}.log" & echo $! >"/run/${1##*/}.pid"; }
+start() { env -u KUBECONFIG "$@" &>>"log/${1##*/}.log" & echo $! >"/run/${1##*/}.pid"; }
+
+control_plane() {
+  start ./standin outside
+  start etcd --data-dir lib/etcd --unsafe-no-fsync \
+    --listen-client-urls http://127.0.0.1:2379 --advertise-client-urls http://127.0.0.1:2379
+  start kube-apiserver --etcd-servers http://127.0.0.1:2379 --advertise-address "$IP4" \
+    --service-cluster-ip-range 203.0.113.0/24,2001:db8:3::/112 --authorization-mode Node,RBAC --allow-privileged \
+    --runtime-config admissionregistration.k8s.io/v1beta1=true --feature-gates MutatingAdmissionPolicy=true \
+    --enable-admission-plugins NodeRestriction --client-ca-file pki/ca.crt \
+    --tls-cert-file pki/admin.crt --tls-private-key-file pki/admin.key \
+    --kubelet-client-certificate pki/admin.crt --kubelet-client-key pki/admin.key \
+    --kubelet-certificate-authority pki/ca.crt --kubelet-preferred-address-types InternalIP \
+    --service-account-issuer https://kubernetes.default.svc \
+    --service-account-key-file pki/tokens.key --service-account-signing-key-file pki/tokens.key
+  await kubectl get --raw /readyz
+  start kube-controller-manager --kubeconfig admin.conf --leader-elect=false --secure-port 0 \
+    --root-ca-file pki/ca.crt --service-account-private-key-file pki/tokens.key --flex-volume-plugin-dir /run/flex
+  start kube-scheduler --kubeconfig admin.conf --leader-elect=false --secure-port 0
+}
 
 boot() {
   mount -t proc proc /proc
@@ -97,25 +147,13 @@ boot() {
   private_cgroups
   mount --make-rshared / # pods need propagation; unshare has cut it off from the machine
   private_network
-  start ./standin outside
+  exec 3<&- # FIRST_NETNS, which no daemon should hold
   start containerd --config containerd.toml
-  start etcd --data-dir lib/etcd --unsafe-no-fsync \
-    --listen-client-urls http://127.0.0.1:2379 --advertise-client-urls http://127.0.0.1:2379
-  start kube-apiserver --etcd-servers http://127.0.0.1:2379 --advertise-address "$IP4" \
-    --service-cluster-ip-range 203.0.113.0/24,2001:db8:3::/112 --authorization-mode Node,RBAC --allow-privileged \
-    --enable-admission-plugins NodeRestriction --client-ca-file pki/ca.crt \
-    --tls-cert-file pki/admin.crt --tls-private-key-file pki/admin.key \
-    --kubelet-client-certificate pki/admin.crt --kubelet-client-key pki/admin.key \
-    --kubelet-certificate-authority pki/ca.crt --kubelet-preferred-address-types InternalIP \
-    --service-account-issuer https://kubernetes.default.svc \
-    --service-account-key-file pki/tokens.key --service-account-signing-key-file pki/tokens.key
+  if ! joined; then control_plane; fi
   await ctr version
   ctr -n k8s.io images import standin.tar
-  await kubectl get --raw /readyz
-  start kube-controller-manager --kubeconfig admin.conf --leader-elect=false --secure-port 0 \
-    --root-ca-file pki/ca.crt --service-account-private-key-file pki/tokens.key --flex-volume-plugin-dir /run/flex
-  start kube-scheduler --kubeconfig admin.conf --leader-elect=false --secure-port 0
-  start kubelet --kubeconfig kubelet.conf --config kubelet.yaml --node-ip "$IP4,$IP6" --volume-plugin-dir /run/flex
+  start kubelet --kubeconfig kubelet.conf --config kubelet.yaml --node-ip "$IP4,$IP6" --volume-plugin-dir /run/flex \
+    --node-labels "$LABELS"
   await kubectl wait --for=condition=Ready "node/$NODE"
   await kubectl get serviceaccount/default configmap/kube-root-ca.crt
 }
@@ -126,8 +164,8 @@ init() {
   read -r pid _ </proc/self/stat # /proc is still the machine's
   boot </dev/null >&2
   echo "$pid"
-  cat <&0 >/dev/null &
-  wait $! # reaps orphans meanwhile
+  read -r <&0 &
+  if wait $!; then exit $POWER_CUT; fi # reaps orphans meanwhile
 }
 
 enter() {
@@ -146,20 +184,28 @@ enter() {
 
 remove_cgroup() { [[ ! -d $1 ]] || find "$1" -depth -type d -exec rmdir {} +; }
 
-remove() {
+remove_cgroups() {
   local cgroup
   while read -r _ _ _ cgroup; do await remove_cgroup "$cgroup"; done <<<"$(hierarchies)"
-  rm -rf --one-file-system "$DIR"
+}
+
+run() {
+  local code
+  trap 'remove_cgroups; rm -rf --one-file-system "$DIR"' EXIT
+  while true; do
+    unshare --pid --kill-child bash "$0" enter && return || code=$?
+    if ((code != POWER_CUT)); then
+      tail -n 5 log/*.log >&2
+      exit 1
+    fi
+    remove_cgroups
+    echo down
+    read -r || return 0
+  done
 }
 
 case ${1:-} in
   init) init ;;
   enter) enter ;;
-  *)
-    trap remove EXIT
-    if ! unshare --pid --kill-child bash "$0" enter; then
-      tail -n 5 log/*.log >&2
-      exit 1
-    fi
-    ;;
+  *) run ;;
 esac

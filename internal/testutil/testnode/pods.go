@@ -143,6 +143,16 @@ func (n *Node) WaitReady(t testing.TB, pod *corev1.Pod) *corev1.Pod {
 	})
 }
 
+// WaitForNewSandbox waits until the pod is ready again, with a new address and new containers.
+func (n *Node) WaitForNewSandbox(t testing.TB, pod *corev1.Pod) *corev1.Pod {
+	t.Helper()
+	n.WaitFor(t, pod, "to get a new sandbox", func(now *corev1.Pod) bool {
+		return now.Status.PodIP != "" && now.Status.PodIP != pod.Status.PodIP &&
+			!slices.ContainsFunc(now.Status.ContainerStatuses, func(c corev1.ContainerStatus) bool { return c.RestartCount == 0 || c.State.Running == nil })
+	})
+	return n.WaitReady(t, pod)
+}
+
 // Delete deletes pods gracefully, and waits until the kubelet has torn them down.
 func (n *Node) Delete(t testing.TB, pods ...*corev1.Pod) {
 	t.Helper()
