@@ -12,6 +12,7 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	rbacv1 "k8s.io/api/rbac/v1"
 
+	"github.com/mesh-capture/istio-cni/internal/agent/daemonset"
 	"github.com/mesh-capture/istio-cni/internal/testutil/testenv"
 	"github.com/mesh-capture/istio-cni/internal/testutil/testkube"
 	"github.com/mesh-capture/istio-cni/internal/version"
@@ -118,7 +119,7 @@ func TestResources(t *testing.T) {
 }
 
 func TestPrivilegesFollowTheFeatures(t *testing.T) {
-	always := []string{"CHOWN", "DAC_OVERRIDE", "pods get,list,watch", "nodes get", "daemonsets/istio-cni-node get,list,watch"}
+	always := []string{"CHOWN", "DAC_OVERRIDE", "pods get,list,watch", "nodes get,list,watch", "daemonsets/istio-cni-node get,list,watch"}
 	inPlace := []string{"SYS_PTRACE", "SYS_ADMIN", "NET_ADMIN", "NET_RAW", "/proc", "unconfined", "events create"}
 	for values, extra := range map[string][]string{
 		"":                             inPlace,
@@ -163,6 +164,13 @@ func TestEverySettingRollsThePods(t *testing.T) {
 		if cmp.Equal(render(t, values).daemonSet(t).Spec.Template, before) {
 			t.Errorf("%s leaves the pods as they are", values)
 		}
+	}
+}
+
+func TestThePodsSayWhichNodeFilesTheirAgentKnows(t *testing.T) {
+	for _, values := range []string{"", "podAnnotations: {" + daemonset.NodeFilesAnnotation + ": 1}"} {
+		got := render(t, values).daemonSet(t).Spec.Template.Annotations[daemonset.NodeFilesAnnotation]
+		expect(t, "the annotation with "+values, got, fmt.Sprint(daemonset.NodeFilesVersion))
 	}
 }
 

@@ -36,7 +36,8 @@ func uninstalled(n *testagent.Node) bool {
 
 // withDaemonSet is a node as our chart sets it up.
 func withDaemonSet(t *testing.T) *testagent.Node {
-	n := testagent.NewNode(t, testkube.Shared(t), testagent.WatchDaemonSet())
+	n := testagent.NewNode(t, testkube.Shared(t), testagent.WatchDaemonSet(),
+		testagent.Rule("", "nodes", "list", "watch"), testagent.Rule("", "namespaces", "get", "list", "watch"))
 	n.CreateDaemonSet()
 	return n
 }
@@ -57,6 +58,9 @@ func TestRestartIsNotUninstall(t *testing.T) {
 			n.RevokeExtraRules()
 			n.Write("account/token", "dead")
 			n.DeleteDaemonSet(metav1.DeletePropagationBackground)
+		}, uninstalled},
+		"a deleted namespace": {func(_ *testing.T, n *testagent.Node) {
+			n.Must(client.CoreV1().Namespaces().Delete(ctx, n.Name, metav1.DeleteOptions{}))
 		}, uninstalled},
 		"a node that is no longer selected": {func(_ *testing.T, n *testagent.Node) {
 			_, err := client.CoreV1().Nodes().Patch(ctx, n.Name, types.MergePatchType, []byte(`{"metadata":{"labels":{"mesh":"off"}}}`), metav1.PatchOptions{})
@@ -252,13 +256,17 @@ func TestAnIdleAgentOnlyKeepsItsWatchesOpen(t *testing.T) {
 	pod.Status = testagent.Running()
 	n.Create(pod)
 	a := n.Start("--log_output_level=all:debug", "REPAIR_INTERVAL=20ms", "POLL_INTERVAL=20ms").WaitReady()
-	n.Eventually("repair has made many rounds", func() bool { return strings.Count(a.Log(), "checked a pod") >= 20 && len(proxy.Requests()) >= 4 })
+	n.Eventually("repair has made many rounds", func() bool { return strings.Count(a.Log(), "checked a pod") >= 20 && len(proxy.Requests()) >= 8 })
 	var got []string
 	for _, r := range proxy.Requests() {
 		got = append(got, fmt.Sprint(r.Method, " ", path.Base(r.Path), " watch=", testkube.IsWatch(r.Query)))
 	}
 	slices.Sort(got)
-	if want := []string{"GET daemonsets watch=false", "GET daemonsets watch=true", "GET pods watch=false", "GET pods watch=true"}; !slices.Equal(got, want) {
+	var want []string
+	for _, resource := range []string{"daemonsets", "namespaces", "nodes", "pods"} {
+		want = append(want, "GET "+resource+" watch=false", "GET "+resource+" watch=true")
+	}
+	if !slices.Equal(got, want) {
 		t.Errorf("got requests %q, want %q", got, want)
 	}
 }

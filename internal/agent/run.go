@@ -135,19 +135,6 @@ func (a *agent) runLocked(ctx context.Context) error {
 	if err := runParts(ctx, a.controllers...); err != nil {
 		return err
 	}
-	a.uninstallUnlessRestarting()
+	a.leave()
 	return nil
-}
-
-func (a *agent) uninstallUnlessRestarting() {
-	reason := a.daemonSet.UninstallReason()
-	if reason == "" {
-		a.log.Info("stopping; the plugin stays installed for the next agent")
-		return
-	}
-	a.log.Info("uninstalling, because " + reason)
-	a.taint.release()
-	if err := install.Uninstall(a.settings.install, false, func(what string) { a.log.Info(what) }); err != nil {
-		a.log.Error("uninstalling failed; run install-cni uninstall on this node", "error", err)
-	}
 }

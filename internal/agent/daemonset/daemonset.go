@@ -1,5 +1,6 @@
-// Package daemonset follows the agent's own DaemonSet, to tell an uninstall from a restart when the
-// agent is told to stop. It only answers that question; the agent does the uninstalling.
+// Package daemonset follows the agent's own DaemonSet and namespace, to say what comes next when the agent
+// is told to stop: a restart, another kind of agent, or none. It only answers that question; the agent
+// does the handing over and the uninstalling.
 package daemonset
 
 import (
@@ -9,10 +10,10 @@ import (
 	"sync/atomic"
 	"time"
 
+	"golang.org/x/sync/errgroup"
 	appsv1 "k8s.io/api/apps/v1"
 	corev1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
-	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/component-helpers/scheduling/corev1/nodeaffinity"
 
 	"github.com/mesh-capture/istio-cni/internal/agent/kube"
@@ -29,34 +30,28 @@ const (
 	// forbiddenRetryWindow is how long a forbidden first list is retried. A role that is created with the
 	// DaemonSet can lag behind it, but one that stays missing means Istio's chart, which has none.
 	forbiddenRetryWindow = 30 * time.Second
-	// shutdownRequestTimeout bounds each request at shutdown, during which the node's next agent waits.
-	shutdownRequestTimeout = 1500 * time.Millisecond
-	// lateEventWindow is how long after the signal to stop the watch may still deliver the reason for it.
-	lateEventWindow = time.Second
 )
 
-const (
-	reasonDeleted    = "DaemonSet " + Name + " was deleted"
-	reasonUnselected = "DaemonSet " + Name + " no longer selects this node"
-
-	// entryStays ends each warning that the agent will not recognise an uninstall.
-	entryStays = ", so the entry stays on this node when the agent stops; to uninstall, run `install-cni uninstall` in each agent pod first"
-)
+// entryStays ends each warning that the agent will not recognise an uninstall.
+const entryStays = ", so the entry stays on this node when the agent stops; to uninstall, run `install-cni uninstall` in each agent pod first"
 
 // Agent says where the agent runs. Namespace is empty if it is not known.
 type Agent struct{ Namespace, Pod, Node string }
 
 // state is what is kept of the DaemonSet.
 type state struct {
-	terminating bool
-	placement   nodeaffinity.RequiredNodeAffinity
+	// deleted is true of a DaemonSet that is terminating, too.
+	deleted   bool
+	template  blueprint
+	placement nodeaffinity.RequiredNodeAffinity
 }
 
 func trim(daemonSet *appsv1.DaemonSet) state {
 	template := daemonSet.Spec.Template.Spec
 	return state{
-		terminating: daemonSet.DeletionTimestamp != nil,
-		placement:   nodeaffinity.NewRequiredNodeAffinity(template.NodeSelector, template.Affinity),
+		deleted:   daemonSet.DeletionTimestamp != nil,
+		template:  newBlueprint(daemonSet.Annotations[appsv1.DeprecatedTemplateGeneration], daemonSet.Spec.Template.Annotations, template),
+		placement: nodeaffinity.NewRequiredNodeAffinity(template.NodeSelector, template.Affinity),
 	}
 }
 
@@ -68,12 +63,14 @@ func (s state) selects(node *corev1.Node) bool {
 
 // Watcher watches the DaemonSet from start-up, although it needs the answer only at shutdown. An
 // uninstall deletes the agent's RBAC and service account too, so a request made at shutdown may be
-// refused, whereas a watch that is already open still delivers the deletion.
+// refused, whereas a watch that is already open still delivers the deletion. A rollback to Istio's
+// chart takes the RBAC away in the same way.
 type Watcher struct {
-	client   *kube.Client
-	agent    Agent
-	log      *slog.Logger
-	informer *kube.Informer[state]
+	client    *kube.Client
+	agent     Agent
+	log       *slog.Logger
+	informer  *kube.Informer[state]
+	namespace *namespaceWatch
 
 	// belongs is whether this agent is known to belong to the DaemonSet, by its pod's name or because the
 	// DaemonSet was seen. To an agent that was deployed under another name, its absence means nothing.
@@ -81,6 +78,10 @@ type Watcher struct {
 	// forbidden is closed when the first list is refused.
 	forbidden   chan struct{}
 	retryWindow time.Duration
+	// firstSeen is the template that the DaemonSet had when the agent started.
+	firstSeen atomic.Pointer[blueprint]
+	// serverIsSilent is whether a request at shutdown has timed out.
+	serverIsSilent bool
 }
 
 // New returns a watcher, which Run starts.
@@ -118,8 +119,11 @@ func newWatcher(client *kube.Client, agent Agent, log *slog.Logger, minWatchTime
 		},
 	}, func(daemonSet *appsv1.DaemonSet) state {
 		w.belongs.Store(true)
-		return trim(daemonSet)
+		trimmed := trim(daemonSet)
+		w.firstSeen.CompareAndSwap(nil, &trimmed.template)
+		return trimmed
 	})
+	w.namespace = w.newNamespaceWatch(kube.InformerOptions{MinWatchTimeout: minWatchTimeout})
 	return w
 }
 
@@ -133,7 +137,10 @@ func (w *Watcher) Run(ctx context.Context) error {
 		close(w.forbidden)
 		return nil
 	}
-	return w.informer.RunUnlessRefused(ctx, w.forbidden, w.retryWindow)
+	var watches errgroup.Group
+	watches.Go(func() error { return w.informer.RunUnlessRefused(ctx, w.forbidden, w.retryWindow) })
+	watches.Go(func() error { return w.runNamespaceWatch(ctx) })
+	return watches.Wait()
 }
 
 // Following reports whether the DaemonSet is being watched, so that the agent will learn why it is stopped.
@@ -144,54 +151,3 @@ func (w *Watcher) Synced() <-chan struct{} { return w.informer.Synced() }
 
 // Refused is closed if the API server refused the first list, or if there is no namespace to ask in.
 func (w *Watcher) Refused() <-chan struct{} { return w.forbidden }
-
-// UninstallReason says why this node should no longer have the plugin. It is empty for a restart, and
-// whenever in doubt. It takes a few seconds at most, and Run must keep going until it returns.
-func (w *Watcher) UninstallReason() string {
-	if w.agent.Namespace == "" {
-		return ""
-	}
-	var live appsv1.DaemonSet
-	err := w.get(kube.Target{Resource: kube.DaemonSets, Namespace: w.agent.Namespace, Name: Name}, &live)
-	switch {
-	case err == nil:
-		return w.reasonIn(trim(&live))
-	case !w.belongs.Load():
-		return ""
-	case apierrors.IsNotFound(err):
-		return reasonDeleted
-	case !w.informer.HasSynced():
-		return ""
-	}
-	for deadline := time.Now().Add(lateEventWindow); ; time.Sleep(lateEventWindow / 20) {
-		watched, exists := w.informer.Get(w.agent.Namespace, Name)
-		if !exists {
-			return reasonDeleted
-		}
-		if time.Now().After(deadline) {
-			return w.reasonIn(watched)
-		}
-	}
-}
-
-// reasonIn is UninstallReason for a DaemonSet that exists.
-func (w *Watcher) reasonIn(daemonSet state) string {
-	if daemonSet.terminating {
-		return reasonDeleted
-	}
-	var node corev1.Node
-	if err := w.get(kube.Target{Resource: kube.Nodes, Name: w.agent.Node}, &node); err != nil {
-		w.log.Debug("the node's labels cannot be read", "error", err)
-		return ""
-	}
-	if !daemonSet.selects(&node) {
-		return reasonUnselected
-	}
-	return ""
-}
-
-func (w *Watcher) get(target kube.Target, into runtime.Object) error {
-	ctx, cancel := context.WithTimeout(context.Background(), shutdownRequestTimeout)
-	defer cancel()
-	return w.client.Get(ctx, target, into)
-}

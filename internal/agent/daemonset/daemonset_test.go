@@ -12,6 +12,7 @@ import (
 
 	appsv1 "k8s.io/api/apps/v1"
 	corev1 "k8s.io/api/core/v1"
+	rbacv1 "k8s.io/api/rbac/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/mesh-capture/istio-cni/internal/testutil/testagent"
@@ -55,12 +56,19 @@ func (f *fixture) waitLog(text string) {
 	f.Eventually("the log has "+text, func() bool { return strings.Contains(f.Read("log"), text) })
 }
 
-func (f *fixture) count(watches bool) int {
-	return len(slices.DeleteFunc(f.proxy.Requests(), func(r testkube.Request) bool { return testkube.IsWatch(r.Query) != watches }))
+// requests returns the watches of the DaemonSet, or else its lists.
+func (f *fixture) requests(watches bool) []testkube.Request {
+	return slices.DeleteFunc(f.proxy.Requests(), func(r testkube.Request) bool {
+		return !strings.HasSuffix(r.Path, "/daemonsets") || testkube.IsWatch(r.Query) != watches
+	})
 }
 
+func (f *fixture) count(watches bool) int { return len(f.requests(watches)) }
+
+var watchNamespaces = testagent.Rule("", "namespaces", "get", "list", "watch")
+
 func underOurChart(t *testing.T) *testagent.Node {
-	return testagent.NewNode(t, testkube.Shared(t), testagent.WatchDaemonSet())
+	return testagent.NewNode(t, testkube.Shared(t), testagent.WatchDaemonSet(), watchNamespaces)
 }
 
 func TestAnOpenWatchDeliversTheDeletionAfterRBACIsGone(t *testing.T) {
@@ -68,13 +76,13 @@ func TestAnOpenWatchDeliversTheDeletionAfterRBACIsGone(t *testing.T) {
 	f.start(t)
 	f.waitLog("watching DaemonSet")
 	f.RevokeExtraRules()
-	if reason := f.watcher.UninstallReason(); reason != "" {
+	if reason := f.watcher.Outlook().UninstallReason; reason != "" {
 		t.Fatalf("before the deletion: %s", reason)
 	}
 	f.DeleteDaemonSet(metav1.DeletePropagationBackground)
-	f.Eventually("it is an uninstall", func() bool { return f.watcher.UninstallReason() == reasonDeleted })
+	f.Eventually("it is an uninstall", func() bool { return f.watcher.Outlook().UninstallReason == reasonDeleted })
 
-	asked, err := time.ParseDuration(f.proxy.Requests()[1].Query.Get("timeoutSeconds") + "s")
+	asked, err := time.ParseDuration(f.requests(true)[0].Query.Get("timeoutSeconds") + "s")
 	if err != nil || asked < minWatchTimeout {
 		t.Errorf("the watch asked for a timeout of %v (%v), and not the long one that an uninstall relies on", asked, err)
 	}
@@ -99,7 +107,7 @@ func TestRefusalsAreNotADeletion(t *testing.T) {
 		f.RevokeExtraRules()
 		before := f.count(true)
 		f.Eventually("renewals are refused", func() bool { return f.count(true) >= before+3 })
-		if reason := f.watcher.UninstallReason(); reason != "" {
+		if reason := f.watcher.Outlook().UninstallReason; reason != "" {
 			t.Error(reason)
 		}
 	})
@@ -109,10 +117,13 @@ func TestRefusalsAreNotADeletion(t *testing.T) {
 		f.start(t)
 		f.waitLog("watching DaemonSet")
 		f.RevokeExtraRules()
-		f.proxy.SetFault(testkube.ForceList(func(http.ResponseWriter, *http.Request) bool { return false }))
+		forceList := testkube.ForceList(func(http.ResponseWriter, *http.Request) bool { return false })
+		f.proxy.SetFault(func(w http.ResponseWriter, r *http.Request) bool {
+			return strings.HasSuffix(r.URL.Path, "/daemonsets") && forceList(w, r)
+		})
 		f.proxy.CutWatches()
 		f.Eventually("lists are refused", func() bool { return f.count(false) >= 4 })
-		if reason := f.watcher.UninstallReason(); reason != "" {
+		if reason := f.watcher.Outlook().UninstallReason; reason != "" {
 			t.Error(reason)
 		}
 		// A watch that once worked is never given up.
@@ -126,11 +137,11 @@ func TestUnderIstiosChartItStopsAsking(t *testing.T) {
 	f := newFixture(t, testagent.NewNode(t, testkube.Shared(t)), minWatchTimeout)
 	f.watcher.retryWindow = time.Second
 	<-f.start(t)
-	if log := f.Read("log"); strings.Count(log, "may not watch") != 1 {
+	if log := f.Read("log"); strings.Count(log, "may not watch DaemonSet") != 1 {
 		t.Errorf("want one warning, got:\n%s", log)
 	}
 	f.DeleteDaemonSet(metav1.DeletePropagationBackground)
-	if reason := f.watcher.UninstallReason(); reason != "" {
+	if reason := f.watcher.Outlook().UninstallReason; reason != "" {
 		t.Errorf("it could not have known, but says: %s", reason)
 	}
 }
@@ -138,9 +149,37 @@ func TestUnderIstiosChartItStopsAsking(t *testing.T) {
 func TestARoleThatLagsIsWaitedFor(t *testing.T) {
 	f := newFixture(t, testagent.NewNode(t, testkube.Shared(t)), minWatchTimeout)
 	f.start(t)
-	f.waitLog("may not watch")
+	f.waitLog("may not watch DaemonSet")
 	f.Grant(testagent.WatchDaemonSet())
 	f.waitLog(`level=INFO msg="watching DaemonSet`)
+}
+
+func TestADeletedNamespaceIsAnUninstallWhileTheDaemonSetRemains(t *testing.T) {
+	for name, tc := range map[string]struct {
+		rules  []rbacv1.PolicyRule
+		before func(*fixture)
+	}{
+		"with its pods deleted first": {[]rbacv1.PolicyRule{testagent.WatchDaemonSet(), watchNamespaces}, func(*fixture) {}},
+		"with its RBAC and service account deleted first": {[]rbacv1.PolicyRule{testagent.WatchDaemonSet(), watchNamespaces}, func(f *fixture) {
+			f.waitLog("watching DaemonSet")
+			f.RevokeExtraRules()
+			f.Write("account/token", "dead")
+		}},
+		"under Istio's chart": {[]rbacv1.PolicyRule{watchNamespaces}, func(*fixture) {}},
+	} {
+		t.Run(name, func(t *testing.T) {
+			f := newFixture(t, testagent.NewNode(t, testkube.Shared(t), tc.rules...), minWatchTimeout)
+			f.start(t)
+			f.waitLog("watching Namespace")
+			tc.before(f)
+			if reason := f.watcher.Outlook().UninstallReason; reason != "" {
+				t.Fatalf("before the deletion: %s", reason)
+			}
+			// With no namespace controller, everything in it stays.
+			f.Must(f.Server.Client.CoreV1().Namespaces().Delete(t.Context(), f.Name, metav1.DeleteOptions{}))
+			f.Eventually("it is an uninstall", func() bool { return f.watcher.Outlook().UninstallReason == reasonNamespaceDeleted })
+		})
+	}
 }
 
 func TestPlacement(t *testing.T) {

@@ -10,7 +10,8 @@
 {{- if and $entersPods $v.useAppArmorAnnotation }}
   {{- $_ := set $annotations "container.apparmor.security.beta.kubernetes.io/install-cni" "unconfined" }}
 {{- end }}
-{{- $rollOnChange := dict "checksum/config" (include "cni.settings" $v | sha256sum) }}
+{{- /* The checksum rolls the pods when a setting changes. A stopping agent reads the other, to learn which of its files its successor knows. */}}
+{{- $fixed := dict "checksum/config" (include "cni.settings" $v | sha256sum) "mesh-capture/node-files" "2" }}
 {{- $level := $v.logging.level | default $v.global.logging.level | default "info" }}
 {{- with $v.logLevel }}{{ $level = printf "%s,cni-plugin:%s" $level . }}{{ end }}
 apiVersion: apps/v1
@@ -28,7 +29,7 @@ spec:
   template:
     metadata:
       labels: {{- include "cni.labels" (list . $v (dict "sidecar.istio.io/inject" "false" "istio.io/dataplane-mode" "none") $v.podLabels $selector) | nindent 8 }}
-      annotations: {{- include "cni.strings" (list $annotations $v.podAnnotations $rollOnChange) | nindent 8 }}
+      annotations: {{- include "cni.strings" (list $annotations $v.podAnnotations $fixed) | nindent 8 }}
     spec:
       serviceAccountName: istio-cni
       priorityClassName: system-node-critical
