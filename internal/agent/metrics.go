@@ -20,6 +20,7 @@ var installFailures = map[install.Stage]string{
 type metrics struct {
 	registry       *prometheus.Registry
 	ready          prometheus.Gauge
+	form           *prometheus.GaugeVec
 	installs, adds *prometheus.CounterVec
 	addSeconds     *prometheus.HistogramVec
 }
@@ -33,6 +34,9 @@ func newMetrics() *metrics {
 		ready: with.NewGauge(prometheus.GaugeOpts{
 			Name: "istio_cni_install_ready", Help: "Whether the plugin is installed on the node as wanted.",
 		}),
+		form: with.NewGaugeVec(prometheus.GaugeOpts{
+			Name: "istio_cni_install_form", Help: "1 for the form in which the runtime finds the plugin, and 0 for the others.",
+		}, []string{"form"}),
 		installs: with.NewCounterVec(prometheus.CounterOpts{
 			Name: "istio_cni_installs_total", Help: "Installations and reinstallations of the plugin, by result.",
 		}, []string{"result"}),
@@ -54,7 +58,19 @@ func newMetrics() *metrics {
 			m.adds.WithLabelValues(string(result), string(step))
 		}
 	}
+	m.setForm("")
 	return m
+}
+
+// setForm marks the form that is in use, or none.
+func (m *metrics) setForm(current install.Form) {
+	for _, form := range install.Forms {
+		inUse := 0.0
+		if form == current {
+			inUse = 1
+		}
+		m.form.WithLabelValues(string(form)).Set(inUse)
+	}
 }
 
 func (m *metrics) countAdd(r agentapi.Report) {

@@ -6,14 +6,12 @@ import (
 	"fmt"
 	"os/exec"
 	"path/filepath"
-	"reflect"
 	"slices"
 	"strings"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/mesh-capture/istio-cni/internal/agent/install"
-	"github.com/mesh-capture/istio-cni/internal/cni/conflist"
 	"github.com/mesh-capture/istio-cni/internal/cni/netconf"
 )
 
@@ -57,63 +55,17 @@ func (c Config) binaryDirectory(h host, files []install.ConfFile) Check {
 	return pass("%s", dir)
 }
 
-func (c Config) runtimeFile(files []install.ConfFile) Check {
-	if !c.Install.Chained {
-		return skip("the plugin is not chained: Multus calls it for pods that name its NetworkAttachmentDefinition")
+// binaries checks the plugin under each name that the configuration may call it by.
+func (c Config) binaries(ctx context.Context, dir install.Dir) []Check {
+	checks := []Check{c.binary(ctx, netconf.Type)}
+	if slices.ContainsFunc(dir.DropIns, func(d install.DropIn) bool { return d.Data != nil }) {
+		checks = append(checks, c.binary(ctx, netconf.DropInType))
 	}
-	if !slices.ContainsFunc(files, isForeign) {
-		return skip("there is no primary CNI's file")
-	}
-	if first := files[0]; first.Kind == conflist.Damaged {
-		return fail(fmt.Sprintf("the runtime uses %s, which cannot be loaded: %v", first.Name, first.Err), "restart the primary CNI to have it rewritten, or remove it")
-	}
-	return pass("the runtime uses %s, the first by name", files[0].Name)
+	return checks
 }
 
-func (c Config) entry(files []install.ConfFile) Check {
-	withEntry := slices.DeleteFunc(slices.Clone(files), func(f install.ConfFile) bool { return len(f.Entries) == 0 })
-	if !c.Install.Chained {
-		at := slices.IndexFunc(withEntry, func(f install.ConfFile) bool { return f.Name == c.Install.StandaloneName() })
-		if at < 0 {
-			return fail(c.Install.StandaloneName()+" is missing, or has no entry", restartAgent)
-		}
-		return c.entryIn(withEntry[at])
-	}
-	_, blocked := c.Install.Primary(files)
-	switch {
-	case len(withEntry) > 0 && withEntry[0].Name == files[0].Name:
-		return c.entryIn(files[0])
-	case blocked != nil:
-		return fromError(Fail, fmt.Errorf("the runtime loads no entry: %w", blocked))
-	case len(withEntry) == 0:
-		return fail(files[0].Name+" has no entry", restartAgent)
-	}
-	unused := fmt.Sprintf("the entry is in %s, but the runtime uses %s", withEntry[0].Name, files[0].Name)
-	switch {
-	case c.Install.ConfName == "":
-		return fail(unused, restartAgent)
-	case files[0].Kind == conflist.Multus:
-		return warn(unused+", which is Multus's", "unless that delegates to the former, install with chained=false, provider=multus")
-	}
-	return fail(unused, "clear cniConfFileName, or set it to "+files[0].Name)
-}
-
-func (c Config) entryIn(f install.ConfFile) Check {
-	if len(f.Entries) > 1 {
-		return fail(fmt.Sprintf("%s has %d entries", f.Name, len(f.Entries)), restartAgent)
-	}
-	got, err := netconf.Parse(f.Entries[0])
-	// The log level comes from the agent's arguments, which this command does not see.
-	want := c.Install.Entry
-	want.LogLevel, want.CNIVersion, want.Kubeconfig = got.LogLevel, got.CNIVersion, c.Install.KubeconfigPath()
-	if err != nil || !reflect.DeepEqual(got, want) {
-		return fail("the entry in "+f.Name+" differs from the agent's settings", restartAgent)
-	}
-	return pass("%s has the entry", f.Name)
-}
-
-func (c Config) binary(ctx context.Context) Check {
-	installed, name := filepath.Join(c.Install.BinDir, netconf.Type), filepath.Join(c.Install.HostBinDir, netconf.Type)
+func (c Config) binary(ctx context.Context, program string) Check {
+	installed, name := filepath.Join(c.Install.BinDir, program), filepath.Join(c.Install.HostBinDir, program)
 	if !exists(installed) {
 		return fail(name+" is missing, so no pod can start while the entry is loaded", restartAgent)
 	}

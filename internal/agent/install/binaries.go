@@ -3,6 +3,7 @@ package install
 import (
 	"bytes"
 	"crypto/sha256"
+	"errors"
 	"fmt"
 	"io"
 	"os"
@@ -15,8 +16,8 @@ import (
 	"github.com/mesh-capture/istio-cni/internal/remedy"
 )
 
-// fingerprint is cheap to read and changes whenever a file does. It saves hashing an installed program
-// again on every Sync.
+// fingerprint is cheap to read and changes whenever a file does. It saves hashing an installed program,
+// or parsing a configuration, again on every Sync.
 type fingerprint struct {
 	inode   uint64
 	size    int64
@@ -51,25 +52,35 @@ func (c Config) programs() ([]string, error) {
 // syncBinaries copies each of the image's programs to the node, unless the node has the same one.
 func (in *Installer) syncBinaries() error {
 	names, err := in.config.programs()
-	if err != nil {
+	errs := []error{err}
+	for _, name := range names {
+		errs = append(errs, in.syncProgram(name, name))
+	}
+	return errors.Join(errs...)
+}
+
+// syncProgram installs one of the image's programs under a name.
+func (in *Installer) syncProgram(imageName, name string) error {
+	source, target := filepath.Join(in.config.SourceDir, imageName), filepath.Join(in.config.BinDir, name)
+	now, exists := fingerprintOf(target)
+	if exists && now == in.verified[name] {
+		return nil
+	}
+	if exists && SameProgram(source, target) {
+		in.verified[name] = now
+		return nil
+	}
+	if err := copyProgram(source, target); err != nil {
 		return err
 	}
-	for _, name := range names {
-		source, target := filepath.Join(in.config.SourceDir, name), filepath.Join(in.config.BinDir, name)
-		now, exists := fingerprintOf(target)
-		if exists && now == in.verified[name] {
-			continue
-		}
-		if exists && SameProgram(source, target) {
-			in.verified[name] = now
-			continue
-		}
-		if err := copyProgram(source, target); err != nil {
-			return err
-		}
-		in.wrote("installed", filepath.Join(in.config.HostBinDir, name))
-	}
+	in.wrote("installed", filepath.Join(in.config.HostBinDir, name))
 	return nil
+}
+
+// canRun reports whether the node has a program of that name, be it of another release.
+func (c Config) canRun(name string) bool {
+	info, err := os.Stat(filepath.Join(c.BinDir, name))
+	return err == nil && info.Mode().IsRegular() && info.Mode()&0o100 != 0 && info.Size() > 0
 }
 
 func copyProgram(source, target string) error {

@@ -1,7 +1,6 @@
 package install
 
 import (
-	"cmp"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -14,104 +13,130 @@ import (
 	"github.com/mesh-capture/istio-cni/internal/remedy"
 )
 
-// maxLinks is how many symbolic links in a row are followed before they are taken for a loop.
-const maxLinks = 16
+// parkedSuffix is added to the name of a single plugin's file to hide it from the runtime; see Config.RenameSingle.
+const parkedSuffix = ".istio-cni-original"
 
 // ConfFile is a file of the configuration directory.
 type ConfFile struct {
 	conflist.File
 	// Path is where its bytes are, past any symbolic links.
 	Path string
+	// Parked is whether the file is hidden from the runtime under another name. Name is still its own.
+	Parked bool
+	// linked is whether its name is a symbolic link.
+	linked bool
+	// hasPrograms is whether BinDir holds each of its Plugins.
+	hasPrograms bool
 }
 
-// ReadConfDir returns the files that a container runtime considers, sorted by name. The runtime uses the
-// first. A file that cannot be read is returned too, as conflist.Damaged.
+// Dir is what the configuration directory held when it was read.
+type Dir struct {
+	// Files are those that a container runtime considers, and any that we have parked, sorted by name.
+	// A file that cannot be read is among them, as conflist.Damaged.
+	Files []ConfFile
+	// DropIns are ours, whether or not a file still has their network.
+	DropIns []DropIn
+	// outdated names the parked files whose owner has written a new one.
+	outdated []string
+	// hasMultus is whether BinDir holds Multus.
+	hasMultus bool
+	// hostDir is the directory as the node sees it.
+	hostDir string
+}
+
+// ReadDir reads the configuration directory.
+func (c Config) ReadDir() (Dir, error) { return newFileCache(c).readDir() }
+
+// ReadConfDir is ReadDir for a caller that needs only the files.
 func (c Config) ReadConfDir() ([]ConfFile, error) {
+	dir, err := c.ReadDir()
+	return dir.Files, err
+}
+
+func (fc *fileCache) readDir() (Dir, error) {
+	c := fc.config
 	listing, err := os.ReadDir(c.ConfDir)
 	if err != nil {
-		return nil, remedy.Wrap(fmt.Errorf("read the CNI configuration directory: %w", err),
+		return Dir{}, remedy.Wrap(fmt.Errorf("read the CNI configuration directory: %w", err),
 			"mount the node's there")
 	}
-	var files []ConfFile
+	fc.startPass()
+	defer fc.endPass()
+	dir := Dir{hostDir: filepath.Clean(c.HostConfDir), hasMultus: slices.ContainsFunc(conflist.MultusPrograms, fc.hasProgram)}
 	for _, item := range listing {
-		if item.IsDir() || !conflist.IsConfig(item.Name()) && item.Name() != c.ConfName {
-			continue
-		}
-		path, data, err := c.readThroughLinks(filepath.Join(c.ConfDir, item.Name()))
+		name, parked := strings.CutSuffix(item.Name(), parkedSuffix)
 		switch {
-		case err == nil:
-			files = append(files, ConfFile{conflist.Parse(item.Name(), data), path})
-		case !errors.Is(err, fs.ErrNotExist):
-			files = append(files, ConfFile{conflist.File{Name: item.Name(), Err: err}, path})
+		case item.IsDir():
+			if dropIn, found := fc.readDropIn(item.Name()); found {
+				dir.DropIns = append(dir.DropIns, dropIn)
+			}
+		case !conflist.IsConfig(name) && name != c.ConfName:
+		case parked && fc.exists(filepath.Join(c.ConfDir, name)):
+			dir.outdated = append(dir.outdated, item.Name())
+		default:
+			if f, found := fc.read(item.Name(), name); found {
+				f.Parked, f.linked = parked, item.Type()&fs.ModeSymlink != 0
+				dir.Files = append(dir.Files, fc.complete(f))
+			}
 		}
 	}
-	return files, nil
+	slices.SortFunc(dir.Files, func(a, b ConfFile) int { return strings.Compare(a.Name, b.Name) })
+	return dir, nil
 }
 
-// readThroughLinks returns the path and content of the file that path leads to. It follows symbolic
-// links itself, because an absolute link names a path on the node, which this container mounts elsewhere.
-func (c Config) readThroughLinks(path string) (string, []byte, error) {
-	link := ""
-	for range maxLinks {
-		info, err := os.Lstat(path)
-		switch {
-		case err != nil && link != "":
-			return path, nil, fmt.Errorf("it is a link to %s, which is missing, or outside %s and so out of this container's reach", link, c.HostConfDir)
-		case err != nil:
-			return path, nil, err
-		case info.Mode().IsRegular():
-			data, err := os.ReadFile(path)
-			return path, data, err
-		case info.Mode()&fs.ModeSymlink == 0:
-			return path, nil, errors.New("it is not a regular file")
+// complete adds what a file's own text does not say.
+func (fc *fileCache) complete(f ConfFile) ConfFile {
+	if f.OnlyDropIns && f.Kind == conflist.List {
+		if f.TakesDropIns {
+			f.Plugins = fc.othersDropIns(f.Network)
 		}
-		if link, err = os.Readlink(path); err != nil {
-			return path, nil, err
-		}
-		if inside, ok := strings.CutPrefix(link, filepath.Clean(c.HostConfDir)+"/"); ok {
-			path = filepath.Join(c.ConfDir, inside)
-		} else if filepath.IsAbs(link) {
-			path = link
-		} else if dir, err := filepath.EvalSymlinks(filepath.Dir(path)); err == nil {
-			path = filepath.Join(dir, link)
+		if len(f.Plugins) == 0 {
+			f.Kind, f.Err = conflist.Damaged, errors.New("it lists no plugins, and has no drop-ins")
 		}
 	}
-	return path, nil, errors.New("it is a loop of links")
+	if f.TakesDropIns {
+		// A folder that is a link could be reached under two names, and then we would find our drop-in twice.
+		info, err := os.Lstat(filepath.Join(fc.config.ConfDir, f.Network))
+		f.TakesDropIns = errors.Is(err, fs.ErrNotExist) || err == nil && info.IsDir()
+		fc.note(f.TakesDropIns)
+	}
+	f.hasPrograms = !slices.ContainsFunc(f.Plugins, func(program string) bool { return !fc.hasProgram(program) })
+	return f
+}
+
+// Others returns the files that we did not create.
+func (d Dir) Others() []ConfFile { return slices.DeleteFunc(slices.Clone(d.Files), ConfFile.Ours) }
+
+// File returns the file of a name.
+func (d Dir) File(name string) (ConfFile, bool) {
+	return find(d.Files, func(f ConfFile) bool { return f.Name == name })
+}
+
+// named returns the other program's file that a user means by a name. It may have another extension,
+// such as .conflist for .conf.
+func (d Dir) named(name string) (ConfFile, bool) {
+	if f, found := d.File(name); found && !f.Ours() {
+		return f, true
+	}
+	return find(d.Others(), func(f ConfFile) bool { return conflist.Stem(f.Name) == conflist.Stem(name) })
+}
+
+// originalOf returns the file whose sibling has, or would have, a name.
+func (d Dir) originalOf(sibling string) (ConfFile, bool) {
+	return find(d.Files, func(f ConfFile) bool { return conflist.SiblingName(f.Name) == sibling })
+}
+
+// reachesBelowTop reports whether anything of ours lies where runtimes do not watch for changes.
+func (d Dir) reachesBelowTop() bool {
+	return len(d.DropIns) > 0 || slices.ContainsFunc(d.Files, func(f ConfFile) bool { return f.linked && len(f.Entries) > 0 })
+}
+
+func find[T any](items []T, matches func(T) bool) (item T, found bool) {
+	if at := slices.IndexFunc(items, matches); at >= 0 {
+		return items[at], true
+	}
+	return item, false
 }
 
 // hostPath names a file of the configuration directory as the node's administrator knows it.
 func (c Config) hostPath(name string) string { return filepath.Join(c.HostConfDir, name) }
-
-// StandaloneName is the file that holds the plugin's block when Chained is false.
-func (c Config) StandaloneName() string { return cmp.Or(c.ConfName, DefaultStandaloneName) }
-
-// Primary picks the primary CNI's file, to whose network the plugin is added: the one that ConfName
-// names, or else the first that is not ours. The error says why there is no file to add it to.
-func (c Config) Primary(files []ConfFile) (ConfFile, error) {
-	others := slices.DeleteFunc(slices.Clone(files), ConfFile.Ours)
-	at := 0
-	if c.ConfName != "" {
-		at = slices.IndexFunc(others, func(f ConfFile) bool { return f.Name == c.ConfName })
-		if at < 0 { // the file may have another extension, such as .conflist for .conf
-			at = slices.IndexFunc(others, func(f ConfFile) bool { return conflist.Stem(f.Name) == conflist.Stem(c.ConfName) })
-		}
-		if at < 0 {
-			return ConfFile{}, remedy.Wrap(fmt.Errorf("waiting for the primary CNI to write %s", c.hostPath(c.ConfName)),
-				"if it uses another name, correct or clear cniConfFileName")
-		}
-	}
-	if len(others) == 0 {
-		return ConfFile{}, remedy.Wrap(fmt.Errorf("waiting for the primary CNI to write its configuration in %s", c.HostConfDir),
-			"if this node keeps it elsewhere, set cniConfDir or platform")
-	}
-	switch primary := others[at]; primary.Kind {
-	case conflist.Damaged:
-		return primary, remedy.Wrap(fmt.Errorf("%s is left alone because it cannot be loaded: %w", c.hostPath(primary.Name), primary.Err),
-			"restart the primary CNI to have it rewritten, or remove it")
-	case conflist.Multus:
-		return primary, remedy.Wrap(fmt.Errorf("%s is left alone because it is Multus's own", c.hostPath(primary.Name)),
-			"install with chained=false, provider=multus")
-	default:
-		return primary, nil
-	}
-}

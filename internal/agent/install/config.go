@@ -57,7 +57,8 @@ func (c Config) KubeconfigPath() string { return filepath.Join(c.Entry.RunDir, n
 type Stage int
 
 // The stages, in order. The plugin's block comes last because the runtime starts calling the plugin as
-// soon as it sees the block, and by then the binary and the kubeconfig must be there.
+// soon as it sees the block, and by then the plugin must be able to work. A stage that fails does not stop
+// the later ones.
 const (
 	// StageWait means that no write failed, but the installer is waiting for another program, as when
 	// the primary CNI has not yet written its file.
@@ -67,6 +68,33 @@ const (
 	StageEntry
 )
 
+// Form is how the plugin is added to the pod network. It is a metric label.
+type Form string
+
+// The forms.
+const (
+	// FormDropIn is a file of ours in the network's folder, which the runtime is known to read.
+	FormDropIn Form = "drop-in"
+	// FormInline is a block in the primary CNI's list.
+	FormInline Form = "inline"
+	// FormCopy is a list of ours that stands in for the primary CNI's single plugin.
+	FormCopy Form = "copy"
+	// FormMultus is a block in the network that Multus delegates to.
+	FormMultus Form = "multus"
+	// FormStandalone is a network of its own, which pods ask Multus for.
+	FormStandalone Form = "standalone"
+)
+
+// Forms lists every Form.
+var Forms = []Form{FormDropIn, FormInline, FormCopy, FormMultus, FormStandalone}
+
+// Placement is where the runtime finds the plugin's block.
+type Placement struct {
+	Form Form
+	// File is the path on the node.
+	File string
+}
+
 // Status is the outcome of one Sync.
 type Status struct {
 	// Err is nil when the node is as wanted.
@@ -75,4 +103,6 @@ type Status struct {
 	Stage Stage
 	// Wrote is whether a file had to change.
 	Wrote bool
+	// Placement is empty unless the plugin's block is in place, which it can be despite Err.
+	Placement Placement
 }

@@ -138,8 +138,12 @@ func TestABadDiskLeavesTheOldFilesWhole(t *testing.T) {
 				status := in.Sync()
 				wantError(t, status.Err, dir+"/"+name+":", want.cause, "nothing was changed")
 				wantRemedy(t, status.Err, want.remedy)
-				if status.Stage != stage || read(dir+"/"+name) != old || read(n.conf("10-a.conflist")) != old {
-					t.Errorf("got stage %d and %q, want the old files", status.Stage, read(dir+"/"+name))
+				if status.Stage != stage || read(dir+"/"+name) != old {
+					t.Errorf("got stage %d and %q, want the old file", status.Stage, read(dir+"/"+name))
+				}
+				// An old kubeconfig lets the plugin work, but the old binary here cannot run.
+				if chained := read(n.conf("10-a.conflist")) != old; chained != (stage == StageKubeconfig) {
+					t.Errorf("the plugin is chained: %v", chained)
 				}
 				if left, _ := os.ReadDir(dir); strings.Contains(fmt.Sprint(left), ".tmp.") {
 					t.Errorf("left %v", left)

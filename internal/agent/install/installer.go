@@ -5,8 +5,12 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"path/filepath"
+	"sync/atomic"
 	"time"
 
+	"github.com/mesh-capture/istio-cni/internal/cni/agentapi"
+	"github.com/mesh-capture/istio-cni/internal/cni/netconf"
 	"github.com/mesh-capture/istio-cni/internal/remedy"
 )
 
@@ -25,27 +29,40 @@ var ErrUninstallRequested = remedy.New("install-cni uninstall was run on this no
 // that is already right is not touched. Every write is atomic or leaves a valid file, since the runtime
 // may read at any moment.
 //
-// The caller must hold the Lock. An Installer is not safe for concurrent use.
+// The caller must hold the Lock. But for SetSurroundings, an Installer is not safe for concurrent use.
 type Installer struct {
 	config Config
 	log    *slog.Logger
 
+	// surroundings is written by SetSurroundings, which also signals wake.
+	surroundings atomic.Pointer[Surroundings]
+	wake         chan struct{}
+
 	// verified has the fingerprint of each installed program that was found to match the image's.
 	verified map[string]fingerprint
-	backoff  revertBackoff
-	// lastWarning keeps a warning that still applies from being logged on every Sync.
-	lastWarning string
+	entry    entryState
 
-	// These describe the latest Sync: whether it wrote anything, how soon the next one is due if no file
-	// changes, and what it found in the configuration directory.
+	// These describe the latest Sync: whether it wrote anything, and how soon the next one is due if no
+	// file changes.
 	changed  bool
 	nextSync time.Duration
-	files    []ConfFile
 }
 
 // New returns an installer that has not yet looked at the node.
 func New(config Config, log *slog.Logger) *Installer {
-	return &Installer{config: config, log: log, verified: map[string]fingerprint{}}
+	in := &Installer{config: config, log: log, wake: make(chan struct{}, 1), verified: map[string]fingerprint{}, entry: newEntryState(config)}
+	in.surroundings.Store(&Surroundings{})
+	return in
+}
+
+// SetSurroundings tells the installer what the agent has learnt. It may be called at any time.
+func (in *Installer) SetSurroundings(s Surroundings) {
+	if previous := in.surroundings.Swap(&s); *previous != s {
+		select {
+		case in.wake <- struct{}{}:
+		default:
+		}
+	}
 }
 
 // Run calls Sync whenever the node may have changed, and hands each outcome to report. It returns
@@ -59,11 +76,11 @@ func (in *Installer) Run(ctx context.Context, report func(Status)) error {
 		if uninstallRequested(in.config.Entry.RunDir) {
 			return ErrUninstallRequested
 		}
-		watcher.watchDirs(in.config, in.files)
+		watcher.watchDirs(in.config, in.entry.dir)
 		report(in.Sync())
 		// A directory that was not yet watched may have changed since Sync read it, so sync again at once.
-		if !watcher.watchDirs(in.config, in.files) {
-			watcher.wait(ctx, in.nextSync)
+		if !watcher.watchDirs(in.config, in.entry.dir) {
+			watcher.wait(ctx, in.wake, in.nextSync)
 		}
 	}
 	return nil
@@ -72,70 +89,35 @@ func (in *Installer) Run(ctx context.Context, report func(Status)) error {
 // Sync writes whatever differs from the wanted state.
 func (in *Installer) Sync() Status {
 	in.changed, in.nextSync = false, in.config.Poll
-	stage, err := StageBinaries, in.syncBinaries()
-	if err == nil {
-		stage, err = StageKubeconfig, in.syncKubeconfig()
+	var status Status
+	status.add(StageBinaries, in.syncBinaries())
+	status.add(StageKubeconfig, in.syncKubeconfig())
+	if in.config.pluginCanWork() {
+		entry := in.syncEntry()
+		status.add(entry.Stage, entry.Err)
+		status.Placement = entry.Placement
+	} else if status.Err == nil {
+		status.add(StageBinaries, fmt.Errorf("%s was removed as soon as it was installed", filepath.Join(in.config.HostBinDir, netconf.Type)))
 	}
-	if err == nil {
-		for range maxAttempts {
-			stage, err = in.syncEntry()
-			if !errors.Is(err, errConcurrentWrite) {
-				break
-			}
-		}
-	}
-	return Status{Err: err, Stage: stage, Wrote: in.changed}
+	status.Wrote = in.changed
+	return status
 }
 
-// syncEntry makes one attempt to bring the configuration directory to the wanted state.
-func (in *Installer) syncEntry() (stage Stage, err error) {
-	if in.files, err = in.config.ReadConfDir(); err != nil {
-		return StageEntry, err
-	}
-	p := in.config.plan(in.files)
-	if p.warning != "" && p.warning != in.lastWarning {
-		in.log.Warn(p.warning)
-	}
-	in.lastWarning = p.warning
-
-	if p.install != nil {
-		if pause := in.backoff.recordMissing(time.Now(), p.primaryContent); pause > 0 {
-			return StageWait, in.backOff(pause)
-		}
-		if err := in.apply(*p.install); err != nil {
-			return StageEntry, err
-		}
-		in.backoff.recordWrite(time.Now())
-	}
-	for _, ch := range p.cleanup {
-		if err := in.apply(ch); err != nil {
-			return StageEntry, err
-		}
-	}
-	if p.blocked != nil {
-		return StageWait, p.blocked
-	}
-	if left := in.backoff.recordPresent(time.Now()); left > 0 {
-		return StageWait, in.backOff(left)
-	}
-	return StageEntry, nil
-}
-
-// backOff schedules the next Sync, and returns the error that explains the wait.
-func (in *Installer) backOff(retry time.Duration) error {
-	in.nextSync = min(in.nextSync, retry)
-	return remedy.Wrap(fmt.Errorf("another program keeps removing the entry from %s, so the agent is backing off and new pods may not be captured", in.config.HostConfDir),
-		"if the primary CNI is Cilium, set its cni.exclusive=false")
-}
-
-func (in *Installer) apply(ch change) error {
-	if err := in.config.apply(ch); errors.Is(err, errConcurrentWrite) {
-		return fmt.Errorf("%s: %w", in.config.hostPath(ch.name), err)
+// add records a stage's outcome. The first stage to fail is the one that is counted.
+func (s *Status) add(stage Stage, err error) {
+	if s.Err == nil {
+		s.Stage, s.Err = stage, err
 	} else if err != nil {
-		return err
+		s.Err = errors.Join(s.Err, err)
 	}
-	in.wrote(ch.description, in.config.hostPath(ch.name))
-	return nil
+}
+
+// pluginCanWork reports whether the node has a plugin, and that has a way to look a pod up. Without
+// those, chaining it would stop pods from starting. What an earlier Sync or agent installed will do.
+func (c Config) pluginCanWork() bool {
+	_, hasKubeconfig := fingerprintOf(c.KubeconfigPath())
+	_, hasSocket := fingerprintOf(filepath.Join(c.Entry.RunDir, agentapi.SocketFile))
+	return c.canRun(netconf.Type) && (hasKubeconfig || hasSocket)
 }
 
 // wrote logs a change to the node, and notes it for the Status.

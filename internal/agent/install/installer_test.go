@@ -158,7 +158,7 @@ func TestWritesSlowDownWhileEachIsReverted(t *testing.T) {
 	original := read(path)
 	// The files are real, but the clock moves only when the installer or the test sleeps.
 	synctest.Test(t, func(t *testing.T) {
-		in := n.installer()
+		in := n.installerOn(containerd1)
 		var pauses []time.Duration
 		for range revertLimit + 8 {
 			var pause time.Duration

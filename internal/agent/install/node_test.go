@@ -71,6 +71,27 @@ func listNamed(name string) string {
 
 func (n *node) installer() *Installer { return New(n.Config, slog.New(slog.DiscardHandler)) }
 
+// The surroundings of an agent that follows its DaemonSet, on each kind of runtime.
+var (
+	containerd1 = Surroundings{Runtime: "containerd://1.7.27", Watch: WatchOpen}
+	containerd2 = Surroundings{Runtime: "containerd://2.1.4", Watch: WatchOpen}
+	oldCRIO     = Surroundings{Runtime: "cri-o://1.32.5", Watch: WatchOpen}
+)
+
+func (n *node) installerOn(s Surroundings) *Installer {
+	in := n.installer()
+	in.SetSurroundings(s)
+	return in
+}
+
+// sync runs one Sync, which must leave the plugin in the given form.
+func (n *node) sync(in *Installer, want Form) {
+	n.t.Helper()
+	if status := in.Sync(); status.Err != nil || status.Placement.Form != want {
+		n.t.Fatalf("got %+v, want the form %s\n%v", status, want, n.snapshot())
+	}
+}
+
 func (n *node) install() {
 	n.t.Helper()
 	n.must(n.installer().Sync().Err)
@@ -82,11 +103,13 @@ func (n *node) uninstall() {
 }
 
 // run runs an Installer until the test ends. It returns a function that gives the latest Sync's error, or "".
-func (n *node) run() (problem func() string) {
+func (n *node) run() (problem func() string) { return n.runOn(Surroundings{}) }
+
+func (n *node) runOn(s Surroundings) (problem func() string) {
 	var latest atomic.Pointer[Status]
 	latest.Store(&Status{Err: context.Canceled})
 	done := make(chan error)
-	go func() { done <- n.installer().Run(n.t.Context(), func(s Status) { latest.Store(&s) }) }()
+	go func() { done <- n.installerOn(s).Run(n.t.Context(), func(s Status) { latest.Store(&s) }) }()
 	n.t.Cleanup(func() { n.must(<-done) })
 	return func() string {
 		if err := latest.Load().Err; err != nil {
@@ -133,6 +156,22 @@ func (n *node) loaded() string {
 	return networkIn(names[0], read(names[0]))
 }
 
+// loadedWithDropIns is the same for containerd 2.1 and later.
+func (n *node) loadedWithDropIns() string {
+	names, _ := libcni.ConfFiles(n.ConfDir, []string{".conf", ".conflist", ".json"})
+	if len(names) == 0 || filepath.Ext(names[0]) != ".conflist" {
+		return n.loaded()
+	}
+	return describeList(libcni.NetworkConfFromFile(names[0]))
+}
+
+func (n *node) wantLoaded(got, want string) {
+	n.t.Helper()
+	if got != want {
+		n.t.Errorf("the runtime loads %q, want %q\n%v", got, want, n.snapshot())
+	}
+}
+
 // networkIn describes the network that a runtime would load from a file of this name and text.
 func networkIn(name, text string) string {
 	if filepath.Ext(name) != ".conflist" {
@@ -142,7 +181,10 @@ func networkIn(name, text string) string {
 		}
 		return fmt.Sprintf("%s %s: %s", conf.Network.Name, conf.Network.CNIVersion, conf.Network.Type)
 	}
-	list, err := libcni.NetworkConfFromBytes([]byte(text))
+	return describeList(libcni.NetworkConfFromBytes([]byte(text)))
+}
+
+func describeList(list *libcni.NetworkConfigList, err error) string {
 	if err != nil {
 		return err.Error()
 	}

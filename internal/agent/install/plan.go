@@ -2,6 +2,7 @@ package install
 
 import (
 	"bytes"
+	"cmp"
 	"fmt"
 	"path/filepath"
 	"slices"
@@ -12,163 +13,267 @@ import (
 	"github.com/mesh-capture/istio-cni/internal/remedy"
 )
 
-type action int
-
-const (
-	// create writes a file that is wholly ours.
-	create action = iota
-	// splice edits another program's file.
-	splice
-	// discard deletes a file that is wholly ours.
-	discard
-)
-
-// change is one write to the configuration directory.
-type change struct {
-	action action
-	// name is the file's name in the directory, and path is where that leads, past any symbolic links.
-	name, path string
-	// before is the content that a splice expects to find, and after is the content to write.
-	before, after []byte
-	// description goes before the file's name in the log, as in "removed".
-	description string
-}
-
-func (c Config) apply(ch change) error {
-	switch ch.action {
-	case create:
-		return replace(ch.path, bytes.NewReader(ch.after), c.ConfMode)
-	case splice:
-		return editOthersFile(ch.path, ch.before, ch.after)
-	default:
-		_, err := remove(filepath.Join(c.ConfDir, ch.name))
-		return err
-	}
+// situation is everything but the directory's content that a plan depends on. Two can be compared with ==.
+type situation struct {
+	Surroundings
+	// contested is whether the primary CNI has been seen to undo our edits, so that only a drop-in can work.
+	contested bool
+	// noDropIns rules drop-ins out, as when their program cannot be installed.
+	noDropIns bool
 }
 
 // plan lists the changes that would bring the configuration directory to the wanted state. Making a plan
-// writes nothing; Installer.syncEntry carries it out.
+// writes nothing. The lists are applied in the order below, which adds the plugin in its new place before
+// taking it from the old, so that the runtime never sees a configuration without it.
 type plan struct {
-	// install adds the plugin's block, or updates it. It is nil if the block is already right, or if
-	// blocked says why it cannot be added.
-	install *change
-	blocked error
-	// cleanup updates or removes what earlier plans wrote. It is applied after install, so that the
-	// runtime never sees a configuration without the plugin.
+	// dropIns writes or updates drop-ins.
+	dropIns []change
+	// install adds the plugin's block to the other programs' networks, or updates it.
+	install []change
+	// withdraw takes the block out of lists whose drop-in has made it needless.
+	withdraw []change
+	// cleanup updates or removes what earlier plans wrote.
 	cleanup []change
+	// retire removes drop-ins that are no longer wanted, once the block that replaces them has lasted.
+	retire []change
+
+	// placement is where the plugin will be, unless blocked says why it cannot be added.
+	placement Placement
+	blocked   error
+	// needsDropInProgram is whether any drop-in stays.
+	needsDropInProgram bool
 	// primaryContent is what the primary CNI's file held when the plan was made.
 	primaryContent []byte
-	// warning is about a setting that is obeyed, but is probably a mistake.
-	warning string
+	warning        string
 }
 
-func (c Config) plan(files []ConfFile) plan {
-	if !c.Chained {
-		return c.planStandalone(files)
+// planner makes one plan.
+type planner struct {
+	plan
+	Config
+	situation
+	dir Dir
+	// inUse has the names of the files of ours that the plan has dealt with, and of those that it keeps parked.
+	inUse map[string]bool
+}
+
+func (c Config) plan(dir Dir, s situation) plan {
+	p := planner{Config: c, situation: s, dir: dir, inUse: map[string]bool{}}
+	if c.Chained {
+		p.planChained()
+	} else {
+		p.planStandalone()
 	}
-	primary, err := c.Primary(files)
-	p := plan{blocked: err, primaryContent: primary.Data}
-	fileWithBlock := primary.Name
+	return p.plan
+}
+
+func (p *planner) planChained() {
+	choice := p.Choose(p.dir, p.Runtime)
+	p.blocked, p.warning = choice.Err, choice.Warning
+	for _, f := range choice.Files {
+		placement, err := p.join(f)
+		p.blocked = cmp.Or(p.blocked, err)
+		if f.hasPrograms || p.placement.Form == "" {
+			p.placement, p.primaryContent = placement, f.Data
+		}
+	}
+	for _, f := range p.dir.Files {
+		if f.Ours() && !p.inUse[f.Name] {
+			p.planSpareFile(f, choice)
+		}
+	}
+	for _, d := range p.dir.DropIns {
+		if !p.inUse[d.Name()] {
+			p.planSpareDropIn(d)
+		}
+	}
+	// A file comes back before its sibling goes, so that the runtime always has the network.
+	p.cleanup = append(p.dir.unparkings(func(f ConfFile) bool { return p.RenameSingle && p.inUse[conflist.SiblingName(f.Name)] }), p.cleanup...)
+}
+
+// join plans to add the plugin to the network of one file that the runtime may use.
+func (p *planner) join(f ConfFile) (Placement, error) {
+	switch f.Kind {
+	case conflist.Multus:
+		return p.joinBehindMultus(f)
+	case conflist.Single:
+		err := p.joinSingle(f)
+		if err == nil && p.RenameSingle && !f.Parked {
+			p.install = append(p.install, change{action: park, name: f.Name, description: "moved aside"})
+		}
+		return Placement{FormCopy, p.hostPath(conflist.SiblingName(f.Name))}, err
+	}
+	hasDropIn, isRead := p.joinByDropIn(f)
+	// While Multus restarts, the runtime uses the primary CNI's file, and Multus then copies it without its drop-ins.
+	keepsBlock := p.dir.hasMultus && f.Multus == nil && len(f.Entries) > 0
+	if !isRead {
+		return Placement{FormInline, p.hostPath(f.Name)}, p.joinInline(f, hasDropIn)
+	}
+	placement := Placement{FormDropIn, p.hostPath(DropIn{Network: f.Network}.Name())}
+	if keepsBlock {
+		return placement, p.joinInline(f, hasDropIn)
+	}
+	p.withdraw = append(p.withdraw, p.dir.withdrawal(f)...)
+	return placement, nil
+}
+
+// joinByDropIn plans a list's drop-in, or its removal. It reports whether there will be one, and whether
+// the runtime is known to read it.
+func (p *planner) joinByDropIn(f ConfFile) (written, isRead bool) {
+	existing, exists := p.dir.DropIn(f.Network)
+	name := DropIn{Network: f.Network}.Name()
+	possible := f.TakesDropIns && !p.noDropIns && (f.OnlyDropIns || p.Runtime.dropIns() != ignoresDropIns)
+	wanted := f.OnlyDropIns || p.contested || p.Watch == WatchOpen || p.Watch == WatchPending && exists
+	if !possible || !wanted {
+		if exists && !p.noDropIns && !p.inUse[name] {
+			p.retire, p.inUse[name] = append(p.retire, dropInDeletion(existing)), true
+			p.needsDropInProgram = true
+		}
+		return false, false
+	}
+	// Multus reads drop-ins too, so with it on the node a call through one says nothing about the runtime.
+	called := p.DropInCalled && p.Runtime != "" && !p.dir.hasMultus
+	isRead = p.Runtime.Reads(existing) || called
+	var readBy Runtime
+	if isRead {
+		readBy = cmp.Or(p.Runtime, existing.readBy)
+	}
+	p.planDropIn(DropIn{Network: f.Network, Data: existing.Data, readBy: readBy})
+	return true, isRead || f.OnlyDropIns
+}
+
+// planDropIn makes a drop-in hold the current settings.
+func (p *planner) planDropIn(d DropIn) {
+	content := conflist.DropIn(p.Entry, string(d.readBy))
+	if !p.inUse[d.Name()] && !holds(filepath.Join(p.ConfDir, d.Name()), content, p.ConfMode) {
+		p.dropIns = append(p.dropIns, change{action: createDropIn, name: d.Name(), after: content, description: "wrote"})
+	}
+	p.inUse[d.Name()], p.needsDropInProgram = true, true
+}
+
+// planSpareDropIn keeps the drop-in of a network that is not in use. Its file may only be away while the
+// primary CNI restarts, and the drop-in is what leaves no gap when it comes back.
+func (p *planner) planSpareDropIn(d DropIn) {
+	switch {
+	case p.noDropIns:
+		p.cleanup = append(p.cleanup, dropInDeletion(d))
+	case d.Data != nil:
+		p.planDropIn(d)
+	}
+}
+
+// joinInline plans to splice the plugin's block into a list.
+func (p *planner) joinInline(f ConfFile, hasDropIn bool) error {
+	if f.OnlyDropIns {
+		if hasDropIn {
+			return nil
+		}
+		return remedy.Wrap(fmt.Errorf("%s has only drop-in plugins, and the agent cannot add its own to %s", p.hostPath(f.Name), p.hostPath(f.Network)),
+			"make that a directory and not a link, and see that %s can be written", p.HostBinDir)
+	}
+	// A block in the network that Multus embeds would run the plugin a second time.
+	after, err := conflist.Insert(conflist.RemoveFromEmbedded(f.File), p.Entry)
+	if err == nil {
+		p.install = append(p.install, edit(f, after, "put the entry in")...)
+	}
+	return err
+}
+
+// joinSingle plans an up-to-date conflist.Sibling for a single plugin's file.
+func (p *planner) joinSingle(single ConfFile) error {
+	changes, err := p.planSibling(single)
+	p.install = append(p.install, changes...)
+	return err
+}
+
+// joinBehindMultus adds the plugin to the network that Multus delegates to. The primary CNI's own file
+// is joined even where Multus runs a copy of it, so that Multus's next copy has the plugin from the start.
+func (p *planner) joinBehindMultus(multus ConfFile) (Placement, error) {
+	m := multus.Multus
+	delegate, found := p.dir.Delegate(multus)
+	holder := delegate.Name
+	var err error
+	switch {
+	case !found:
+	case delegate.Kind == conflist.Damaged:
+		err = p.damaged(delegate)
+	case delegate.Kind == conflist.Single:
+		holder, err = conflist.SiblingName(delegate.Name), p.joinSingle(delegate)
+	default:
+		hasDropIn, _ := p.joinByDropIn(delegate)
+		err = p.joinInline(delegate, hasDropIn)
+	}
 	switch {
 	case err != nil:
-	case primary.Kind == conflist.Single:
-		fileWithBlock = conflist.SiblingName(primary.Name)
-		p.install, p.blocked = c.planSibling(primary, files)
-	default:
-		after, err := conflist.Insert(primary.Data, c.Entry)
-		p.blocked = err
-		if err == nil && !bytes.Equal(after, primary.Data) {
-			p.install = &change{splice, primary.Name, primary.Path, primary.Data, after, "put the entry in"}
+		return Placement{}, err
+	case m.ClusterNetwork != "" && found:
+		p.install = append(p.install, edit(multus, conflist.Redirect(multus.File, holder), "pointed Multus at our copy of its network, in")...)
+		return Placement{FormMultus, p.hostPath(holder)}, nil
+	case m.ClusterNetwork == "" && m.Embeds:
+		after, err := conflist.InsertInEmbedded(multus.File, p.Entry)
+		if err != nil {
+			return Placement{}, remedy.Wrap(fmt.Errorf("the network that %s embeds cannot be loaded: %w", p.hostPath(multus.Name), err),
+				"restart Multus to have it rewritten")
 		}
+		p.install = append(p.install, edit(multus, after, "put the entry in")...)
+		return Placement{FormMultus, p.hostPath(multus.Name)}, nil
 	}
-	for _, f := range files {
-		if f.Ours() && f.Name != fileWithBlock {
-			p.cleanup = append(p.cleanup, c.planSpareFile(f, primary, files)...)
-		}
-	}
-	if first := slices.IndexFunc(files, func(f ConfFile) bool { return !f.Ours() }); err == nil && files[first].Name != primary.Name {
-		p.warning = fmt.Sprintf("the entry goes with %s, as cniConfFileName says, but the runtime uses %s; unless that delegates to it, no pod is captured: clear cniConfFileName",
-			c.hostPath(primary.Name), files[first].Name)
-	}
-	return p
+	return Placement{}, p.OutOfReach(multus)
 }
 
 // planSpareFile deals with a file of ours that is not the one in use for the primary CNI. It is deleted
 // if it sorts first, because the runtime would pick it. Otherwise a sibling is updated when its original
 // changes and deleted when that goes, so that it is right if that network becomes the first again.
-func (c Config) planSpareFile(ours, primary ConfFile, files []ConfFile) []change {
-	sortsFirst := ours.Name < primary.Name
-	if ours.Kind == conflist.Standalone {
-		if sortsFirst {
-			return []change{deletion(ours)}
-		}
-		return nil
-	}
-	at := slices.IndexFunc(files, func(f ConfFile) bool { return conflist.SiblingName(f.Name) == ours.Name })
+func (p *planner) planSpareFile(ours ConfFile, choice Choice) {
+	sortsFirst := len(choice.Files) > 0 && ours.Name < choice.Files[len(choice.Files)-1].Name
+	original, found := p.dir.originalOf(ours.Name)
 	switch {
-	case at >= 0 && files[at].Kind == conflist.Damaged:
-		return nil // its owner may be half way through a write
-	case at < 0 || sortsFirst || files[at].Kind != conflist.Single:
-		return []change{deletion(ours)}
+	case ours.Kind == conflist.Standalone && !sortsFirst:
+	case ours.Kind == conflist.Sibling && found && original.Kind == conflist.Damaged:
+		p.inUse[ours.Name] = true // its owner may be half way through a write
+	case ours.Kind == conflist.Standalone || !found || sortsFirst || original.Kind != conflist.Single:
+		p.cleanup = append(p.cleanup, deletion(ours.Name))
+	default:
+		refresh, _ := p.planSibling(original) // a network that is not in use is no reason to be unready
+		p.cleanup = append(p.cleanup, refresh...)
 	}
-	if refresh, _ := c.planSibling(files[at], files); refresh != nil {
-		return []change{*refresh}
-	}
-	return nil
 }
 
-// planSibling returns the change, if any, that gives a single plugin's file an up-to-date conflist.Sibling.
-func (c Config) planSibling(single ConfFile, files []ConfFile) (*change, error) {
-	after, err := conflist.Wrap(single.File, c.Entry)
+func (p *planner) planSibling(single ConfFile) ([]change, error) {
+	after, err := conflist.Wrap(single.File, p.Entry)
 	if err != nil {
-		return nil, fmt.Errorf("%s: %w", c.hostPath(single.Name), err)
+		return nil, fmt.Errorf("%s: %w", p.hostPath(single.Name), err)
 	}
-	return c.planOwnFile(conflist.SiblingName(single.Name), after, files)
+	return p.planOwnFile(conflist.SiblingName(single.Name), after)
 }
 
-// planOwnFile returns the change that makes a file of ours hold content, or nil if it already does.
+// planOwnFile returns the change that makes a file of ours hold content, or none if it already does.
 // It fails if another program's file has that name.
-func (c Config) planOwnFile(name string, content []byte, files []ConfFile) (*change, error) {
-	ch := change{action: create, name: name, path: filepath.Join(c.ConfDir, name), after: content, description: "wrote"}
-	if at := slices.IndexFunc(files, func(f ConfFile) bool { return f.Name == name }); at >= 0 {
-		f := files[at]
+func (p *planner) planOwnFile(name string, content []byte) ([]change, error) {
+	ch := change{action: create, name: name, path: filepath.Join(p.ConfDir, name), after: content, description: "wrote"}
+	f, exists := p.dir.File(name)
+	if exists {
 		oursButDamaged := f.Kind == conflist.Damaged && f.Data != nil && strings.Contains(name, netconf.Type)
 		if !f.Ours() && !oursButDamaged {
-			return nil, remedy.Wrap(fmt.Errorf("%s is left alone because it is not ours", c.hostPath(name)),
+			return nil, remedy.Wrap(fmt.Errorf("%s is left alone because it is not ours", p.hostPath(name)),
 				"give cniConfFileName a name of its own, or set chained=true to join that network")
 		}
 		ch.path = f.Path
 	}
-	if holds(ch.path, content, c.ConfMode) {
+	planned := p.inUse[name]
+	p.inUse[name] = true
+	if planned || bytes.Equal(f.Data, content) && holds(ch.path, content, p.ConfMode) {
 		return nil, nil
 	}
-	return &ch, nil
+	return []change{ch}, nil
 }
 
-func (c Config) planStandalone(files []ConfFile) plan {
-	var p plan
-	name := c.StandaloneName()
-	p.install, p.blocked = c.planOwnFile(name, conflist.Alone(name, c.Entry), files)
+func (p *planner) planStandalone() {
+	name := p.StandaloneName()
+	p.placement = Placement{FormStandalone, p.hostPath(name)}
+	p.install, p.blocked = p.planOwnFile(name, conflist.Alone(name, p.Entry))
 	if p.blocked == nil {
 		// What a chained installation left would run the plugin a second time, with old settings.
-		p.cleanup = removals(slices.DeleteFunc(slices.Clone(files), func(f ConfFile) bool { return f.Name == name }))
+		p.cleanup = slices.DeleteFunc(p.dir.removals(), func(ch change) bool { return ch.name == name })
 	}
-	return p
-}
-
-// removals returns the changes that take every trace of the plugin out of files.
-func removals(files []ConfFile) []change {
-	var changes []change
-	for _, f := range files {
-		if f.Ours() {
-			changes = append(changes, deletion(f))
-		} else if after, err := conflist.Remove(f.Data); err == nil && len(f.Entries) > 0 {
-			changes = append(changes, change{splice, f.Name, f.Path, f.Data, after, "took the entry out of"})
-		}
-	}
-	return changes
-}
-
-func deletion(f ConfFile) change {
-	return change{action: discard, name: f.Name, description: "removed"}
 }

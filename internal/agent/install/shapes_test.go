@@ -13,7 +13,6 @@ func TestEveryRealShapeInstallsAndUninstalls(t *testing.T) {
 	refused := map[string][]string{
 		"damaged-empty":        {"10-flannel.conflist", "it is empty"},
 		"damaged-half-written": {"10-calico.conflist", "cannot be loaded"},
-		"multus-thick":         {"00-multus.conf", "chained=false, provider=multus"},
 		"openshift-multus":     {"00-multus.conf", "chained=false, provider=multus"},
 	}
 	shapes, err := os.ReadDir("testdata/net.d")
@@ -21,8 +20,8 @@ func TestEveryRealShapeInstallsAndUninstalls(t *testing.T) {
 		t.Fatal(err)
 	}
 	for _, shape := range shapes {
-		if shape.Name() == "damaged-duplicate-istio" {
-			continue // TestIstiosEntriesCollapseToOne
+		if shape.Name() == "damaged-duplicate-istio" || shape.Name() == "multus-thick" {
+			continue // TestIstiosEntriesCollapseToOne and TestThickMultus
 		}
 		t.Run(shape.Name(), func(t *testing.T) {
 			t.Parallel()
@@ -117,13 +116,14 @@ func TestWhatCannotBeReadIsLeftAlone(t *testing.T) {
 		n := newNode(t, "flannel")
 		n.must(makeIt(n.conf("00-a.conflist")))
 		before := n.snapshot()
-		wantError(t, n.installer().Sync().Err, "/etc/cni/net.d/00-a.conflist", reason)
+		wantError(t, n.installerOn(containerd1).Sync().Err, "/etc/cni/net.d/00-a.conflist", reason)
 		n.unchangedSince(before)
 	}
 }
 
 func TestNamedFile(t *testing.T) {
-	n := newNode(t, "multus-thick")
+	n := newNode(t, "calico")
+	n.write(n.conf("00-first.conflist"), listNamed("first"))
 	n.ConfName = "20-missing.conflist"
 	missing := n.installer().Sync().Err
 	wantError(t, missing, "waiting", "20-missing.conflist")
@@ -132,8 +132,8 @@ func TestNamedFile(t *testing.T) {
 	n.ConfName = "10-calico.conf"
 	in := n.installer()
 	n.must(in.Sync().Err)
-	if !strings.HasSuffix(networkIn("10-calico.conflist", read(n.conf("10-calico.conflist"))), " istio-cni") || !strings.Contains(in.lastWarning, "the runtime uses 00-multus.conf") {
-		t.Errorf("want the plugin in the file of the same stem, and a warning; lastWarning %q", in.lastWarning)
+	if !strings.HasSuffix(networkIn("10-calico.conflist", read(n.conf("10-calico.conflist"))), " istio-cni") || !strings.Contains(in.entry.lastWarning, "the runtime uses 00-first.conflist") {
+		t.Errorf("want the plugin in the file of the same stem, and a warning; lastWarning %q", in.entry.lastWarning)
 	}
 }
 

@@ -38,20 +38,14 @@ func LockForUninstall(ctx context.Context, c Config) (io.Closer, error) {
 // delete the pods that it added. The caller holds the Lock.
 func Uninstall(c Config, purge bool, done func(what string)) error {
 	removeTempFiles(c)
-	var err error
-	for range maxAttempts {
-		err = c.removeEntries(done)
-		if !errors.Is(err, errConcurrentWrite) {
-			break
-		}
-	}
+	err := errors.Join(c.applyAll(Dir.removals, done), c.checkDamagedFiles())
 	if err != nil {
 		return err // a block that is left without its binary or kubeconfig would stop pods from starting
 	}
 	paths := []string{c.KubeconfigPath(), filepath.Join(c.Entry.RunDir, agentapi.SocketFile)}
 	if purge {
 		logs, _ := filepath.Glob(filepath.Join(c.Entry.RunDir, netconf.LogFile+"*")) // fails only on a bad pattern
-		paths = append(append(paths, logs...), filepath.Join(c.BinDir, netconf.Type))
+		paths = append(append(paths, logs...), filepath.Join(c.BinDir, netconf.Type), filepath.Join(c.BinDir, netconf.DropInType))
 	}
 	for _, path := range paths {
 		if removed, err := remove(path); err != nil {
@@ -63,22 +57,34 @@ func Uninstall(c Config, purge bool, done func(what string)) error {
 	return nil
 }
 
-// removeEntries takes the plugin's block out of every file. It fails if a file that it cannot parse
-// mentions the plugin, since a runtime may still be using what that file said before.
-func (c Config) removeEntries(done func(what string)) error {
-	files, err := c.ReadConfDir()
-	if err != nil {
-		return err
-	}
-	var errs []error
-	for _, ch := range removals(files) {
-		if err := c.apply(ch); err != nil {
-			errs = append(errs, fmt.Errorf("%s: %w", filepath.Join(c.ConfDir, ch.name), err))
-		} else {
+// applyAll makes the changes that follow from the directory's content, and calls done with this process's
+// path for each. If another program writes a file meanwhile, it reads the directory and starts again.
+func (c Config) applyAll(changes func(Dir) []change, done func(what string)) (err error) {
+	for range maxAttempts {
+		var dir Dir
+		if dir, err = c.ReadDir(); err != nil {
+			return err
+		}
+		for _, ch := range changes(dir) {
+			// Later changes rely on earlier ones, so the first failure ends the attempt.
+			if err = c.apply(ch); err != nil {
+				break
+			}
 			done(ch.description + " " + filepath.Join(c.ConfDir, ch.name))
 		}
+		if !errors.Is(err, errConcurrentWrite) {
+			break
+		}
 	}
-	for _, f := range files {
+	return err
+}
+
+// checkDamagedFiles fails if a file that cannot be parsed mentions the plugin, since a runtime may still
+// be using what that file said before.
+func (c Config) checkDamagedFiles() error {
+	dir, _ := c.ReadDir() // applyAll reports that failure
+	var errs []error
+	for _, f := range dir.Files {
 		if f.Kind == conflist.Damaged && len(f.Entries) == 0 && bytes.Contains(f.Data, []byte(`"`+netconf.Type+`"`)) {
 			cause := fmt.Errorf("%s names %s but cannot be loaded: %w", filepath.Join(c.ConfDir, f.Name), netconf.Type, f.Err)
 			errs = append(errs, remedy.Wrap(cause, "fix or remove it, then run install-cni uninstall"))

@@ -72,15 +72,18 @@ func (w *watcher) warn(err error) {
 	w.warned = true
 }
 
-// watchDirs watches the configured directories, and those that files' symbolic links lead to. It reports
-// whether any of them was not being watched before.
-func (w *watcher) watchDirs(c Config, files []ConfFile) bool {
+// watchDirs watches the configured directories, and the drop-ins' folders, and those that files' symbolic
+// links lead to. It reports whether any of them was not being watched before.
+func (w *watcher) watchDirs(c Config, conf Dir) bool {
 	if w.notify == nil {
 		return false
 	}
 	dirs := []string{c.BinDir, c.ConfDir, c.Entry.RunDir, filepath.Dir(c.TokenFile), filepath.Dir(c.CAFile)}
-	for _, f := range files {
+	for _, f := range conf.Files {
 		dirs = append(dirs, filepath.Dir(f.Path))
+		if f.TakesDropIns {
+			dirs = append(dirs, filepath.Join(c.ConfDir, f.Network))
+		}
 	}
 	watched := w.notify.WatchList()
 	for _, dir := range dirs {
@@ -94,10 +97,11 @@ func (w *watcher) watchDirs(c Config, files []ConfFile) bool {
 	return len(w.notify.WatchList()) > len(watched)
 }
 
-// wait returns when a watched directory changes, the timeout passes or ctx ends.
-func (w *watcher) wait(ctx context.Context, timeout time.Duration) {
+// wait returns when a watched directory changes, wake is signalled, the timeout passes or ctx ends.
+func (w *watcher) wait(ctx context.Context, wake <-chan struct{}, timeout time.Duration) {
 	select {
 	case <-ctx.Done():
+	case <-wake:
 	case <-time.After(timeout):
 	case <-w.changed:
 		time.Sleep(debounce)

@@ -93,7 +93,14 @@ func syncDir(path string) error {
 // removeTempFiles deletes the temporary files of a killed agent, ours or Istio's.
 func removeTempFiles(c Config) {
 	leftByIstio := regexp.MustCompile(`^istio-cni(-kubeconfig)?\.tmp\.\d+$`)
-	for _, dir := range []string{c.BinDir, c.ConfDir, c.Entry.RunDir} {
+	dirs := []string{c.BinDir, c.ConfDir, c.Entry.RunDir}
+	listing, _ := os.ReadDir(c.ConfDir)
+	for _, item := range listing {
+		if item.IsDir() { // it may hold a drop-in, or a link's target
+			dirs = append(dirs, filepath.Join(c.ConfDir, item.Name()))
+		}
+	}
+	for _, dir := range dirs {
 		files, _ := os.ReadDir(dir) // the stage that needs the directory reports on it
 		for _, f := range files {
 			if tempName.MatchString(f.Name()) || leftByIstio.MatchString(f.Name()) {

@@ -61,6 +61,9 @@ func (w *Watcher) Run(ctx context.Context) error {
 // Synced is closed once Get has an answer from the API server.
 func (w *Watcher) Synced() <-chan struct{} { return w.informer.Synced() }
 
+// Refused is closed if the API server refused the first list.
+func (w *Watcher) Refused() <-chan struct{} { return w.forbidden }
+
 // Get returns the node, unless the API server has not answered yet or has no such node.
 func (w *Watcher) Get() (node Node, found bool) { return w.informer.Get("", w.name) }
 

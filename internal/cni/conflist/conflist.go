@@ -14,6 +14,7 @@ import (
 	"strings"
 
 	"github.com/containernetworking/cni/libcni"
+	"github.com/containernetworking/cni/pkg/utils"
 
 	"github.com/mesh-capture/istio-cni/internal/cni/netconf"
 )
@@ -29,8 +30,8 @@ const (
 	List
 	// Single is another program's .conf or .json file, which holds one plugin and has no list to add ours to.
 	Single
-	// Multus is Multus's own file. Multus delegates to other networks, so if we chained the plugin to it,
-	// it could call the plugin twice, or call itself.
+	// Multus is a Single whose plugin is Multus. It can have no Sibling: Multus would take that for the
+	// network to delegate to, and call itself. A list that holds Multus is an ordinary List.
 	Multus
 	// Sibling is a list that we write beside a Single, with a copy of that plugin followed by ours. Its
 	// name sorts just before the Single's, so the runtime uses it instead.
@@ -43,10 +44,8 @@ const (
 	listExtension = ".conflist"
 	// siblingSuffix replaces an extension, and sorts before it because '-' is less than '.'.
 	siblingSuffix = "-" + netconf.Type + listExtension
-	// siblingMark is a key that only a Sibling has.
+	// siblingMark is a key that only a list that we made of a single plugin has.
 	siblingMark = "istio-cni.generated-from"
-	// standaloneVersion is the newest that every release of Multus can delegate to.
-	standaloneVersion = "0.3.1"
 )
 
 // File is one configuration file and what Parse made of it. A file that cannot be loaded is a File too,
@@ -57,10 +56,18 @@ type File struct {
 	Kind Kind
 	// Err says what is wrong with a Damaged file.
 	Err error
-	// Entries are its istio-cni blocks. A healthy file has one at most.
+	// Network is the network's name.
+	Network string
+	// Entries are its istio-cni blocks, with those in a network that Multus embeds. A healthy file has one at most.
 	Entries []json.RawMessage
 	// Plugins are the types of its other plugins.
 	Plugins []string
+	// TakesDropIns is whether a runtime that reads drop-ins adds them to this network.
+	TakesDropIns bool
+	// OnlyDropIns is whether it is a List with no "plugins" of its own.
+	OnlyDropIns bool
+	// Multus is nil unless one of its plugins is Multus.
+	Multus *MultusConfig
 }
 
 // Ours reports whether the whole file is the agent's.
@@ -77,6 +84,12 @@ func Stem(name string) string { return strings.TrimSuffix(name, filepath.Ext(nam
 // SiblingName returns the name of a Single's Sibling.
 func SiblingName(single string) string { return Stem(single) + siblingSuffix }
 
+// IsSiblingName reports whether SiblingName could have returned name.
+func IsSiblingName(name string) bool { return strings.HasSuffix(name, siblingSuffix) }
+
+// ListName returns the name that Istio's agent gives a Single when it makes a list of it.
+func ListName(single string) string { return Stem(single) + listExtension }
+
 // Parse classifies a file. The extension alone says whether it must be a list, as it does to containerd.
 func Parse(name string, data []byte) File {
 	f := File{Name: name, Data: data}
@@ -90,7 +103,7 @@ func Parse(name string, data []byte) File {
 	}
 	// A damaged Sibling still counts as ours, so that the installer rewrites it and does not wait for
 	// some other program to.
-	if strings.HasSuffix(name, siblingSuffix) && (len(data) == 0 || bytes.Contains(data, []byte(siblingMark))) {
+	if IsSiblingName(name) && (len(data) == 0 || bytes.Contains(data, []byte(siblingMark))) {
 		f.Kind, f.Err = Sibling, nil
 	}
 	return f
@@ -106,74 +119,41 @@ func (f *File) parseSingle() {
 		f.Err = err
 		return
 	}
-	f.setPlugins(Single, conf)
+	f.Kind, f.Network, f.Plugins = Single, conf.Network.Name, []string{conf.Network.Type}
+	f.parseMultus()
+	if f.Multus != nil {
+		f.Kind = Multus
+	}
 }
 
 func (f *File) parseList() {
+	withoutOurs := f.Data
 	spans, err := pluginSpans(f.Data)
-	if err != nil {
+	switch {
+	case errors.Is(err, errNoPluginsKey):
+		f.OnlyDropIns = true
+	case err != nil:
 		f.Err = err
 		return
-	}
-	for _, s := range spans {
-		if s.ours {
-			f.Entries = append(f.Entries, f.Data[s.start:s.end])
+	default:
+		f.Entries = ourBlocks(f.Data, spans)
+		if len(f.Entries) == len(spans) {
+			f.Kind = Standalone
+			return
 		}
+		// The installer can fix a fault in the plugin's own block, so the list is validated without it.
+		withoutOurs = without(f.Data, spans)
 	}
-	if len(f.Entries) == len(spans) {
-		f.Kind = Standalone
-		return
-	}
-	// The installer can fix a fault in the plugin's own block, so the list is validated without it.
-	var list *libcni.NetworkConfigList
-	withoutOurs, err := Remove(f.Data)
-	if err == nil {
-		list, err = libcni.NetworkConfFromBytes(withoutOurs)
-	}
+	list, err := libcni.NetworkConfFromBytes(withoutOurs)
 	if err != nil {
 		f.Err = err
 		return
 	}
-	f.setPlugins(List, list.Plugins...)
-}
-
-// setPlugins records the file's plugins and its kind, which is Multus if any of them is.
-func (f *File) setPlugins(kind Kind, plugins ...*libcni.PluginConfig) {
-	f.Kind = kind
-	for _, plugin := range plugins {
+	f.Kind, f.Network = List, list.Name
+	// The name becomes a folder's, so one such as "../x" must get no drop-in.
+	f.TakesDropIns = !list.LoadOnlyInlinedPlugins && utils.ValidateNetworkName(list.Name) == nil
+	for _, plugin := range list.Plugins {
 		f.Plugins = append(f.Plugins, plugin.Network.Type)
-		if plugin.Network.Type == "multus" || plugin.Network.Type == "multus-shim" {
-			f.Kind = Multus
-		}
 	}
-}
-
-// generatedList is a list of which we write every byte.
-type generatedList struct {
-	Source      string            `json:"istio-cni.generated-from,omitempty"`
-	CNIVersion  string            `json:"cniVersion,omitempty"`
-	CNIVersions json.RawMessage   `json:"cniVersions,omitempty"`
-	Name        string            `json:"name"`
-	Plugins     []json.RawMessage `json:"plugins"`
-}
-
-// Wrap returns the text of a Single's Sibling: a list with the same network name and version, which
-// holds the Single's plugin and then ours.
-func Wrap(single File, e netconf.Entry) ([]byte, error) {
-	var list generatedList
-	if err := json.Unmarshal(single.Data, &list); err != nil {
-		return nil, err
-	}
-	list.Source, list.Plugins = single.Name, []json.RawMessage{single.Data, marshal(e, "", "")}
-	return append(marshal(list, "", "  "), '\n'), nil
-}
-
-// Alone returns the text of a Standalone file: a list if the name ends in .conflist, or else a bare block.
-func Alone(name string, e netconf.Entry) []byte {
-	if filepath.Ext(name) == listExtension {
-		list := generatedList{CNIVersion: standaloneVersion, Name: e.Name, Plugins: []json.RawMessage{marshal(e, "", "")}}
-		return append(marshal(list, "", "  "), '\n')
-	}
-	e.CNIVersion = standaloneVersion
-	return append(marshal(e, "", "  "), '\n')
+	f.parseMultus()
 }

@@ -47,9 +47,12 @@ func FuzzSplice(f *testing.F) {
 	f.Fuzz(func(t *testing.T, list []byte) {
 		original := bytes.Clone(list)
 		before := Parse("a.conflist", list)
+		if before.Multus != nil {
+			return // FuzzMultus
+		}
 		with, err := Insert(list, netconf.New())
 		if err != nil {
-			if before.Kind == List {
+			if before.Kind == List && !before.OnlyDropIns {
 				t.Fatalf("a list that loads was refused: %v", err)
 			}
 			return
@@ -112,12 +115,13 @@ func TestParse(t *testing.T) {
 	}{
 		{"a.conflist", `{"name":"n","plugins":[{"type":"a"}]}`, List},
 		{"a.conflist", `{"name":"n","plugins":[{"type":"a"},{"type":"istio-cni","capabilities":7}]}`, List},
-		{"a.conflist", `{"name":"n","plugins":[{"type":"multus"}]}`, Multus},
+		{"a.conflist", `{"name":"n","plugins":[{"type":"multus"}]}`, List},
+		{"a.conflist", `{"name":"n"}`, List},
+		{"a.conflist", `{"name":"n","loadOnlyInlinedPlugins":true}`, Damaged},
 		{"a.conflist", `{"name":"n","plugins":[{"type":"istio-cni"}]}`, Standalone},
 		{"a.conflist", `{"name":"n","plugins":[]}`, Damaged},
 		{"a.conflist", `{"name":"n","plugins":[{}]}`, Damaged},
 		{"a.conflist", `{"plugins":[{"type":"a"}]}`, Damaged},
-		{"a.conflist", `{"name":"n","type":"a"}`, Damaged},
 		{"a.conflist", `{"name":"n","plugins":[{"type":"a"}]} x`, Damaged},
 		{"a.conf", `{"name":"n","type":"a"}`, Single},
 		{"a.json", `{"name":"n","type":"a"}`, Single},

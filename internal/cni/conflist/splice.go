@@ -10,42 +10,72 @@ import (
 	"github.com/mesh-capture/istio-cni/internal/cni/netconf"
 )
 
-// span is the byte range of one plugin's block in a list's text. ours is whether its type is istio-cni.
+var errNoPluginsKey = errors.New("it lists no plugins")
+
+// span is the byte range of one JSON value in a file's text. ours is whether it is a block of type istio-cni.
 type span struct {
 	start, end int
 	ours       bool
 }
 
-// pluginSpans finds the elements of the top-level "plugins" array. As in libcni, the key's case
-// must match, and if the key is repeated, its last occurrence counts.
+func (s span) in(text []byte) []byte { return text[s.start:s.end] }
+
+// replaceIn returns text with another value in the span's place.
+func (s span) replaceIn(text, value []byte) []byte {
+	return slices.Concat(text[:s.start], value, text[s.end:])
+}
+
+// member finds the value of one key of the object that lies at a span of text. As in libcni, the key's
+// case must match, and if the key is repeated, its last occurrence counts.
+func member(text []byte, object span, name string) (at span, found bool, err error) {
+	tokens := json.NewDecoder(bytes.NewReader(object.in(text)))
+	if open, err := tokens.Token(); err != nil || open != json.Delim('{') {
+		return span{}, false, errors.New("it is not a JSON object")
+	}
+	for tokens.More() {
+		key, err := tokens.Token()
+		if err != nil {
+			return span{}, false, err
+		}
+		value, start, err := nextValue(tokens)
+		if err != nil {
+			return span{}, false, err
+		}
+		if key == name {
+			at, found = span{start: object.start + start, end: object.start + start + len(value)}, true
+		}
+	}
+	return at, found, nil
+}
+
+// pluginSpans finds the elements of the top-level "plugins" array, of which there must be some.
 func pluginSpans(list []byte) ([]span, error) {
-	if err := json.Unmarshal(list, new(json.RawMessage)); err != nil {
+	if !json.Valid(list) {
+		return nil, json.Unmarshal(list, new(json.RawMessage)) // which says where the fault is
+	}
+	array, found, err := member(list, span{end: len(list)}, "plugins")
+	if err != nil {
 		return nil, err
 	}
-	var spans []span
-	text := json.NewDecoder(bytes.NewReader(list))
-	if open, err := text.Token(); err != nil || open != json.Delim('{') {
-		return nil, errors.New("it is not a JSON object")
+	if !found {
+		return nil, errNoPluginsKey
 	}
-	for text.More() {
-		key, err := text.Token()
-		if err != nil {
-			return nil, err
-		}
-		value, start, err := nextValue(text)
-		if err != nil {
-			return nil, err
-		}
-		if key == "plugins" {
-			if spans, err = elementSpans(value, start); err != nil {
-				return nil, err
-			}
+	spans, err := elementSpans(array.in(list), array.start)
+	if err == nil && len(spans) == 0 {
+		err = errors.New(`its "plugins" is empty`)
+	}
+	return spans, err
+}
+
+// ourBlocks returns the text of each istio-cni block among spans.
+func ourBlocks(text []byte, spans []span) []json.RawMessage {
+	var blocks []json.RawMessage
+	for _, s := range spans {
+		if s.ours {
+			blocks = append(blocks, s.in(text))
 		}
 	}
-	if len(spans) == 0 {
-		return nil, errors.New("it lists no plugins")
-	}
-	return spans, nil
+	return blocks
 }
 
 func elementSpans(array []byte, offset int) ([]span, error) {
@@ -86,17 +116,22 @@ func Remove(list []byte) ([]byte, error) {
 	if err != nil {
 		return nil, err
 	}
-	first := slices.IndexFunc(spans, func(s span) bool { return !s.ours })
-	if first < 0 {
+	if len(ourBlocks(list, spans)) == len(spans) {
 		return nil, errors.New("it lists no plugin but " + netconf.Type)
 	}
-	out := slices.Concat(list[:spans[0].start], list[spans[first].start:spans[first].end])
+	return without(list, spans), nil
+}
+
+// without cuts our blocks out of a list that has at least one other.
+func without(list []byte, spans []span) []byte {
+	first := slices.IndexFunc(spans, func(s span) bool { return !s.ours })
+	out := slices.Concat(list[:spans[0].start], spans[first].in(list))
 	for i := first + 1; i < len(spans); i++ {
 		if !spans[i].ours {
 			out = append(out, list[spans[i-1].end:spans[i].end]...)
 		}
 	}
-	return append(out, list[spans[len(spans)-1].end:]...), nil
+	return append(out, list[spans[len(spans)-1].end:]...)
 }
 
 // Insert returns a list whose only istio-cni block is the given one, added last and laid out like its
@@ -111,8 +146,8 @@ func Insert(list []byte, e netconf.Entry) ([]byte, error) {
 	if err != nil {
 		return nil, err
 	}
-	ours := slices.DeleteFunc(slices.Clone(spans), func(s span) bool { return !s.ours })
-	if len(ours) == 1 && !spans[0].ours && sameJSON(list[ours[0].start:ours[0].end], marshal(e, "", "")) {
+	ours := ourBlocks(list, spans)
+	if len(ours) == 1 && !spans[0].ours && sameJSON(ours[0], marshal(e, "", "")) {
 		return list, nil
 	}
 	if spans, err = pluginSpans(withoutOurs); err != nil {
