@@ -53,7 +53,8 @@ func TestDirectories(t *testing.T) {
 	const k3s = "/var/lib/rancher/k3s/agent/etc/cni/net.d"
 	for _, tc := range []struct{ values, kube, bin, conf string }{
 		{"", "1.34.0", "/opt/cni/bin", "/etc/cni/net.d"},
-		{"", "v1.34.1-gke.1200", "/home/kubernetes/bin", "/etc/cni/net.d"},
+		{"platform: gke", "v1.34.1-gke.1200", "/home/kubernetes/bin", "/etc/cni/net.d"},
+		{"cniBinDir: /opt/cni/bin", "v1.34.1-gke.1200", "/opt/cni/bin", "/etc/cni/net.d"},
 		{"platform: gke", "1.34.0", "/home/kubernetes/bin", "/etc/cni/net.d"},
 		{"platform: k3s", "1.34.0", "/var/lib/rancher/k3s/data/cni", k3s},
 		{"global: {platform: k3d}", "1.34.0", "/bin", k3s},
@@ -71,6 +72,27 @@ func TestDirectories(t *testing.T) {
 			[]string{paths["cni-bin-dir"], paths["cni-net-dir"], settings["CNI_BIN_DIR"], settings["CNI_NET_DIR"]},
 			[]string{tc.bin, tc.conf, tc.bin, tc.conf})
 	}
+}
+
+func TestAVersionWithGKEOffersBothBinaryDirectories(t *testing.T) {
+	objects := render(t, "", "--kube-version", "v1.34.1-gke.1200")
+	paths, env := objects.hostPaths(t), objects.settings(t)
+	for _, variable := range objects.container(t).Env {
+		env[variable.Name] = variable.Value
+	}
+	// onNode is where a path of the container's leads.
+	onNode := func(path string) string {
+		for _, mount := range objects.container(t).VolumeMounts {
+			if rest, found := strings.CutPrefix(path, mount.MountPath+"/"); found {
+				return paths[mount.Name] + "/" + rest
+			}
+		}
+		return ""
+	}
+	expect(t, "the directories",
+		[]string{env["CNI_BIN_DIR"], onNode(env["MOUNTED_CNI_BIN_DIR"]), env["FALLBACK_CNI_BIN_DIR"], onNode(env["MOUNTED_FALLBACK_CNI_BIN_DIR"])},
+		[]string{"/home/kubernetes/bin", "/home/kubernetes/bin", "/opt/cni/bin", "/opt/cni/bin"})
+	expect(t, "the mounts, which both kinds of node must have", []string{paths["cni-bin-dir"], paths["cni-fallback-bin-dir"]}, []string{"/home", "/opt"})
 }
 
 func TestSettings(t *testing.T) {

@@ -56,6 +56,7 @@ func (s *settings) addFlags(f *pflag.FlagSet) {
 	f.IntVar(&s.debugPort, "ctrlz_port", 9876, "the port of /debug/pprof; 0 turns it off")
 	s.log.AddFlags(f, "stdout")
 	s.taint.addFlags(f)
+	s.binDir.addFlags(f)
 
 	f.BoolVar(&s.repairEnabled, "repair-enabled", true, "check the node's mesh pods and send Events")
 	f.BoolVar(&s.flags.inPlace, "repair-repair-pods", false, "give a starting pod that has no capture its rules")

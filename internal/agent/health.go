@@ -1,6 +1,7 @@
 package agent
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"log/slog"
@@ -19,6 +20,8 @@ type health struct {
 	mu sync.Mutex
 	// problem is why the plugin is not installed, or nil while it is.
 	problem error
+	// mountProblem outranks problem: the installer may have done its work in a directory that the node no longer uses.
+	mountProblem error
 	// standby is whether this agent is waiting to take over from another, which counts as ready.
 	standby bool
 }
@@ -32,8 +35,8 @@ func (h *health) set(status install.Status) {
 	defer h.mu.Unlock()
 	previous := h.problem
 	h.problem, h.standby = status.Err, false
+	h.setGauge()
 	if h.problem != nil {
-		h.metrics.ready.Set(0)
 		if result, failed := installFailures[status.Stage]; failed {
 			h.metrics.installs.WithLabelValues(result).Inc()
 		}
@@ -42,12 +45,34 @@ func (h *health) set(status install.Status) {
 		}
 		return
 	}
-	h.metrics.ready.Set(1)
 	if previous != nil || status.Wrote {
 		h.metrics.installs.WithLabelValues(installSuccess).Inc()
 	}
-	if previous != nil {
+	if previous != nil && h.mountProblem == nil {
 		h.log.Info("ready: the plugin is installed")
+	}
+}
+
+// setMountProblem says why the agent's directories are not the node's, or with nil that they are.
+func (h *health) setMountProblem(problem error) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	switch previous := h.mountProblem; {
+	case problem != nil && (previous == nil || previous.Error() != problem.Error()):
+		h.log.Warn("not ready: " + problem.Error())
+	case problem == nil && previous != nil && h.problem == nil:
+		h.log.Info("ready: the node's directories are back")
+	}
+	h.mountProblem = problem
+	h.setGauge()
+}
+
+// setGauge is called with the mutex held.
+func (h *health) setGauge() {
+	if h.problem == nil && h.mountProblem == nil {
+		h.metrics.ready.Set(1)
+	} else {
+		h.metrics.ready.Set(0)
 	}
 }
 
@@ -64,12 +89,12 @@ func (h *health) standBy() {
 func (h *health) installed() bool {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	return h.problem == nil
+	return h.problem == nil && h.mountProblem == nil
 }
 
 func (h *health) serveReady(w http.ResponseWriter, r *http.Request) {
 	h.mu.Lock()
-	problem, standby := h.problem, h.standby
+	problem, standby := cmp.Or(h.mountProblem, h.problem), h.standby && h.mountProblem == nil
 	h.mu.Unlock()
 	switch {
 	case standby:

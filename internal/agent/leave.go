@@ -5,15 +5,24 @@ import (
 )
 
 // leave puts the node in order for whatever follows this agent. The caller still holds the node's lock.
-func (a *agent) leave() {
+// An agent that is remounting keeps its pod, and so is its own successor.
+func (a *agent) leave(remounting bool) {
 	logChange := func(what string) { a.log.Info(what) }
+	uninstall := func() {
+		if err := install.Uninstall(a.settings.install, false, logChange); err != nil {
+			a.log.Error("uninstalling failed; run install-cni uninstall on this node", "error", err)
+		}
+	}
 	switch outlook := a.daemonSet.Outlook(); {
 	case outlook.UninstallReason != "":
 		a.log.Info("uninstalling, because " + outlook.UninstallReason)
 		a.taint.release()
-		if err := install.Uninstall(a.settings.install, false, logChange); err != nil {
-			a.log.Error("uninstalling failed; run install-cni uninstall on this node", "error", err)
-		}
+		uninstall()
+	case remounting:
+	case a.mounts.pluginIsOutOfReach():
+		a.log.Warn("taking the plugin out of the CNI configuration, because " + a.mounts.bin.String() +
+			" was moved or deleted, and without the plugin's binary not even the next agent's pod could start")
+		uninstall()
 	case outlook.Successor != install.SuccessorCurrent:
 		a.log.Info("handing over to "+successorNames[outlook.Successor], "image", outlook.Image)
 		if err := install.HandOver(a.settings.install, outlook.Successor, logChange); err != nil {

@@ -28,16 +28,17 @@ func runParts(ctx context.Context, parts ...part) error {
 }
 
 // runSupported runs main until it returns, beside parts that support it. Those do not stop with ctx but
-// only once main has returned, so main can still use them while it shuts down. If one fails, main is stopped.
+// only once main has returned, so main can still use them while it shuts down. If one fails, main is stopped,
+// with that error as its context's cause.
 func runSupported(ctx context.Context, main partFunc, supporting ...part) error {
-	mainCtx, stopMain := context.WithCancel(ctx)
-	defer stopMain()
+	mainCtx, stopMain := context.WithCancelCause(ctx)
+	defer stopMain(nil)
 	supportCtx, stopSupport := context.WithCancel(context.WithoutCancel(ctx))
 	supportErr := make(chan error, 1)
 	go func() {
 		err := runParts(supportCtx, supporting...)
 		if err != nil {
-			stopMain()
+			stopMain(err)
 		}
 		supportErr <- err
 	}()

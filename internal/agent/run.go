@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"log/slog"
-	"time"
 
 	"github.com/mesh-capture/istio-cni/internal/agent/daemonset"
 	"github.com/mesh-capture/istio-cni/internal/agent/install"
@@ -15,12 +14,6 @@ import (
 	"github.com/mesh-capture/istio-cni/internal/logging"
 	"github.com/mesh-capture/istio-cni/internal/version"
 )
-
-// standbyAfter outlasts a predecessor that is shutting down. One that stays longer is waiting for this
-// pod to be ready, as in a rollout with maxSurge.
-const standbyAfter = 15 * time.Second
-
-var errPredecessor = errors.New("waiting for another agent on this node to stop")
 
 // agent is two lists of parts. Two agents can overlap on a node during a rollout, so the parts that
 // change the node run only while this one holds the node's lock. The others start at once, which lets a
@@ -36,6 +29,7 @@ type agent struct {
 	log       *slog.Logger
 	health    *health
 	socket    *socket
+	mounts    *mountWatch
 	daemonSet *daemonset.Watcher
 	node      *ownnode.Watcher
 	taint     *startupTaint
@@ -71,13 +65,14 @@ func newAgent(s settings, loggers *logging.Loggers) (*agent, error) {
 		daemonSet: daemonset.New(client, daemonset.Agent{Namespace: s.install.Entry.PodNamespace, Pod: s.podName, Node: s.nodeName}, log),
 		node:      ownnode.New(client, s.nodeName, log),
 	}
+	a.mounts = newMountWatch(s, a.health)
 	a.taint = newStartupTaint(a, client)
 	servers, err := listenHTTP(s, a.health, metrics, log)
 	if err != nil {
 		return nil, err
 	}
 	a.observers = append(servers, pods, a.daemonSet, a.node)
-	a.controllers = []part{newKeeper(a, handler, metrics), a.taint}
+	a.controllers = []part{newKeeper(a, handler, metrics), a.taint, partFunc(a.claimDirs)}
 
 	if s.repairEnabled {
 		repairLog, repairPods := loggers.ScopeAt("repair", "cni-agent"), pods
@@ -96,12 +91,13 @@ func newAgent(s settings, loggers *logging.Loggers) (*agent, error) {
 	return a, nil
 }
 
-// ownNode keeps the node until ctx ends, or until the uninstall command takes it away.
+// ownNode keeps the node until ctx ends, the uninstall command takes it away, or the agent needs new mounts.
 func (a *agent) ownNode(ctx context.Context) error {
-	err := a.runLocked(ctx)
+	err := runSupported(ctx, a.runLocked, a.mounts, partFunc(a.confirmBinDir))
 	if errors.Is(err, install.ErrUninstallRequested) {
 		// To exit would have the kubelet restart us, and so install again.
 		a.health.set(install.Status{Err: err})
+		a.health.setMountProblem(nil) // the mounts are no longer watched
 		<-ctx.Done()
 	}
 	select {
@@ -114,15 +110,10 @@ func (a *agent) ownNode(ctx context.Context) error {
 
 // runLocked does everything that only one agent on a node may do at a time.
 func (a *agent) runLocked(ctx context.Context) error {
-	start := time.Now()
-	lock, err := install.Lock(ctx, a.settings.runDir(), func() {
-		if time.Since(start) < standbyAfter {
-			a.health.set(install.Status{Err: errPredecessor})
-		} else {
-			a.health.standBy()
-		}
-	})
-	if err != nil {
+	lock, err := install.Lock(ctx, a.settings.runDir(), a.standby())
+	if errors.Is(err, context.Canceled) {
+		return nil // whatever stopped this agent says why
+	} else if err != nil {
 		return err
 	}
 	defer lock.Close()
@@ -135,6 +126,6 @@ func (a *agent) runLocked(ctx context.Context) error {
 	if err := runParts(ctx, a.controllers...); err != nil {
 		return err
 	}
-	a.leave()
+	a.leave(errors.Is(context.Cause(ctx), errRemount))
 	return nil
 }

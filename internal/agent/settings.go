@@ -55,6 +55,7 @@ type settings struct {
 
 	log     logging.Options
 	install install.Config
+	binDir  binDirChoice
 	taint   taintSettings
 
 	repairEnabled bool
@@ -101,7 +102,7 @@ func (s *settings) resolve(flags *pflag.FlagSet, env Environment) error {
 	}
 	s.repairLabelSelector = strings.Join(splitList(s.repairLabelSelector), ",")
 	s.repairFieldSelector = strings.Join(splitList(s.repairFieldSelector), ",")
-	return s.check()
+	return errors.Join(s.binDir.resolve(&s.install), s.check())
 }
 
 func (s *settings) resolveInstall(env Environment) {

@@ -43,8 +43,11 @@ within the keys that go to Kubernetes as they are, where it removes it.
   {{- range $layers }}{{ include "cni.merge" (dict "into" $v "from" .) }}{{ end -}}
   {{- $_ := set $v "platform" $platform -}}
 
+  {{- $_ := set $v "eitherBinDir" false -}}
   {{- if not $v.cniBinDir -}}
+    {{- /* Google Distributed Cloud has -gke in its version too, but uses /opt/cni/bin. Each agent sees which its node has. */ -}}
     {{- $gke := or (eq $platform "gke") (contains "-gke" .Capabilities.KubeVersion.GitVersion) -}}
+    {{- $_ := set $v "eitherBinDir" (and $gke (ne $platform "gke")) -}}
     {{- $_ := set $v "cniBinDir" (ternary "/home/kubernetes/bin" "/opt/cni/bin" $gke) -}}
   {{- end -}}
   {{- $mode := "" -}}

@@ -14,6 +14,12 @@
 {{- $fixed := dict "checksum/config" (include "cni.settings" $v | sha256sum) "mesh-capture/node-files" "2" }}
 {{- $level := $v.logging.level | default $v.global.logging.level | default "info" }}
 {{- with $v.logLevel }}{{ $level = printf "%s,cni-plugin:%s" $level . }}{{ end }}
+{{- $env := deepCopy $v.env }}
+{{- if $v.eitherBinDir }}
+  {{- range $name, $value := dict "MOUNTED_CNI_BIN_DIR" "/host/home/kubernetes/bin" "FALLBACK_CNI_BIN_DIR" "/opt/cni/bin" "MOUNTED_FALLBACK_CNI_BIN_DIR" "/host/opt/cni/bin" }}
+    {{- if not (hasKey $env $name) }}{{ $_ := set $env $name $value }}{{ end }}
+  {{- end }}
+{{- end }}
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -74,7 +80,7 @@ spec:
               valueFrom:
                 resourceFieldRef: {resource: limits.memory, divisor: "1"}
             {{- end }}
-            {{- range $name, $value := $v.env }}
+            {{- range $name, $value := $env }}
             - name: {{ toJson $name }}
               value: {{ include "cni.text" $value | toJson }}
             {{- end }}
@@ -108,15 +114,28 @@ spec:
             seLinuxOptions: {{- merge . (dict "type" "spc_t") | toYaml | nindent 14 }}
             {{- end }}
           volumeMounts:
+            {{- if $v.eitherBinDir }}
+            - {name: cni-bin-dir, mountPath: /host/home}
+            - {name: cni-fallback-bin-dir, mountPath: /host/opt}
+            {{- else }}
             - {name: cni-bin-dir, mountPath: /host/opt/cni/bin}
+            {{- end }}
             - {name: cni-net-dir, mountPath: /host/etc/cni/net.d}
             - {name: cni-socket-dir, mountPath: /var/run/istio-cni}
             {{- if $entersPods }}
             - {name: cni-host-procfs, mountPath: /host/proc, readOnly: true}
             {{- end }}
       volumes:
+        {{- if $v.eitherBinDir }}
+        {{- /* Every node has these. For a deeper path that a node lacks, the runtime would make it, or fail on a read-only /opt. */}}
+        - name: cni-bin-dir
+          hostPath: {path: /home}
+        - name: cni-fallback-bin-dir
+          hostPath: {path: /opt}
+        {{- else }}
         - name: cni-bin-dir
           hostPath: {path: {{ toJson $v.cniBinDir }}}
+        {{- end }}
         - name: cni-net-dir
           hostPath: {path: {{ toJson $v.cniConfDir }}}
         - name: cni-socket-dir
