@@ -2,6 +2,7 @@ package iptablescmd
 
 import (
 	"encoding/json"
+	"fmt"
 	"strings"
 	"testing"
 
@@ -126,4 +127,19 @@ func TestInspectShowsCountersAndDifferences(t *testing.T) {
 	}
 	run(t, nil, "", "inspect", "web").want(t, 1, "like shop/web")
 	run(t, env{"CNI_AGENT_RUN_DIR": t.TempDir()}, "", "inspect", "shop/web").want(t, 1, "agent does not answer", "istio-cni-node pod")
+}
+
+func TestExplainShowsFewOfAHugePodsMistakes(t *testing.T) {
+	const status = `        sidecar.istio.io/status: "{}"` + "\n"
+	var annotations strings.Builder
+	annotations.WriteString(`        sidecar.istio.io/status: '{"initContainers":["istio-init"]}'` + "\n")
+	for i := range 8000 {
+		fmt.Fprintf(&annotations, "        traffic.sidecar.istio.io/k%d: x\n", i)
+	}
+	got := explained(t, strings.Replace(deployment, status, annotations.String(), 1), "").stdout
+	for text, want := range map[string]int{"captured, because": 1, "did you mean": 5, "the rest are not shown": 1, "lists istio-init, but": 1, "Warning:": 7} {
+		if strings.Count(got, text) != want {
+			t.Errorf("want %q %d times in:\n%.2000s", text, want, got)
+		}
+	}
 }

@@ -66,9 +66,9 @@ func (p Pod) Is(uid string) bool {
 
 // Container finds a container or an init container, where a native sidecar lives.
 func (p Pod) Container(name string) (Container, bool) {
-	for _, c := range slices.Concat(p.Spec.InitContainers, p.Spec.Containers) {
-		if c.Name == name {
-			return c, true
+	for _, containers := range [][]Container{p.Spec.InitContainers, p.Spec.Containers} {
+		if i := slices.IndexFunc(containers, func(c Container) bool { return c.Name == name }); i >= 0 {
+			return containers[i], true
 		}
 	}
 	return Container{}, false

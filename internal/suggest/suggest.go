@@ -17,7 +17,7 @@ func Within(word string, candidates []string, edits int) (string, bool) {
 	best, found := "", false
 	word = strings.ToLower(word)
 	for _, candidate := range candidates {
-		if len(word) > len(candidate)+edits {
+		if len(word) > len(candidate)+edits || len(candidate) > len(word)+edits {
 			continue
 		}
 		d := levenshtein.ComputeDistance(word, strings.ToLower(candidate))

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"encoding/json"
 	"strings"
+	"time"
 
 	"github.com/containernetworking/cni/pkg/skel"
 	"github.com/containernetworking/cni/pkg/types"
@@ -25,6 +26,10 @@ type call struct {
 	pod         agentapi.PodRef
 	netns       string
 	agent       *agentapi.Client
+	started     time.Time
+
+	// hasProxy is set once the pod has been looked up, if it has a proxy's container.
+	hasProxy bool
 }
 
 func newCall(args *skel.CmdArgs) (*call, error) {
@@ -45,6 +50,7 @@ func newCall(args *skel.CmdArgs) (*call, error) {
 		entry: parsed, cniVersion: cmp.Or(parsed.CNIVersion, "0.1.0"), prevResult: fromRuntime.PrevResult,
 		annotations: fromRuntime.RuntimeConfig.Annotations,
 		pod:         parsePodRef(args.Args), netns: args.Netns, agent: agentapi.NewClient(parsed.RunDir),
+		started: time.Now(),
 	}, nil
 }
 

@@ -38,13 +38,20 @@ func (c *call) decide() (sidecar.Decision, agentapi.Step, error) {
 	if c.entry.AmbientEnabled { // an ambient pod has no sidecar, so it would be mistaken for a pod outside the mesh
 		return sidecar.Decision{}, agentapi.StepArgs, coded{types.ErrUnsupportedField, errAmbient}
 	}
-	if reason := sidecar.SkipByAnnotations(c.annotations); reason != "" {
+	reason, certain := sidecar.SkipByAnnotations(c.annotations)
+	if certain {
 		return sidecar.Decision{Reason: reason}, agentapi.StepAnnotations, nil
 	}
-	pod, step, err := c.lookUp()
+	cached := c.askAgent()
+	// Nearly every such pod does have istio-init, and must start with no agent and no API server.
+	if reason != "" && cached == nil {
+		return sidecar.Decision{Reason: reason}, agentapi.StepAnnotations, nil
+	}
+	pod, step, err := c.currentPod(cached)
 	if err != nil {
 		return sidecar.Decision{}, step, err
 	}
+	_, c.hasProxy = pod.Container(sidecar.ProxyContainer)
 	decision, err := sidecar.Decide(pod)
 	if err != nil {
 		return decision, step, coded{types.ErrInvalidNetworkConfig, err}
@@ -65,34 +72,60 @@ func (c *call) skipByArgs() string {
 	return ""
 }
 
-// lookUp gets the pod from the agent or, failing that, from the API server, within pod_lookup_timeout.
-func (c *call) lookUp() (mesh.Pod, agentapi.Step, error) {
+// askAgent returns the agent's copy of the pod, or nil if it has none or does not answer.
+func (c *call) askAgent() *mesh.Pod {
+	pod, err := c.agent.Pod(c.pod)
+	if err != nil || !pod.Is(c.pod.UID) {
+		return nil
+	}
+	return &pod
+}
+
+// currentPod returns the agent's copy of the pod or, if that is nil, the API server's, within
+// pod_lookup_timeout. Either copy comes from a cache, and so do the runtime's annotations. Where the
+// two disagree either may be the older, so the API server's latest settles it.
+func (c *call) currentPod(cached *mesh.Pod) (mesh.Pod, agentapi.Step, error) {
 	timeout, err := c.entry.Timeout()
 	if err != nil {
 		return mesh.Pod{}, agentapi.StepArgs, coded{types.ErrInvalidNetworkConfig, err}
 	}
-	ctx, cancel := context.WithTimeout(context.Background(), timeout)
+	if cached != nil && sidecar.Agrees(*cached, c.annotations) {
+		return *cached, agentapi.StepAgent, nil
+	}
+	ctx, cancel := context.WithDeadline(context.Background(), c.started.Add(timeout))
 	defer cancel()
-	if pod, err := c.agent.Pod(c.pod); err == nil && c.isCurrent(pod) {
-		return pod, agentapi.StepAgent, nil
+	mustWait := func(question string, err error) error {
+		return coded{types.ErrTryAgainLater, fmt.Errorf("cannot tell within %v %s, so it must wait: %w", timeout, question, err)}
 	}
 
-	pod, err := c.askAPIServer(ctx)
+	if cached == nil {
+		pod, err := c.askAPIServer(ctx, podlookup.Get)
+		if err != nil {
+			return pod, agentapi.StepAPIServer, mustWait("whether it is in the mesh", err)
+		}
+		if sidecar.Agrees(pod, c.annotations) {
+			return pod, agentapi.StepAPIServer, nil
+		}
+	}
+	pod, err := c.askAPIServer(ctx, podlookup.GetLatest)
 	if err != nil {
-		err = coded{types.ErrTryAgainLater, fmt.Errorf("cannot tell within %v whether it is in the mesh, so it must wait: %w", timeout, err)}
+		err = mustWait("which of two versions of its annotations is the newer", err)
 	}
 	return pod, agentapi.StepAPIServer, err
 }
 
+// podGetter is podlookup.Get or podlookup.GetLatest.
+type podGetter func(ctx context.Context, kubeconfig string, ref agentapi.PodRef) (mesh.Pod, error)
+
 // askAPIServer retries until it has the pod or ctx's deadline passes. It never asks again sooner than
 // a Retry-After header allows, and gives up at once if that would be after the deadline.
-func (c *call) askAPIServer(ctx context.Context) (mesh.Pod, error) {
+func (c *call) askAPIServer(ctx context.Context, get podGetter) (mesh.Pod, error) {
 	deadline, _ := ctx.Deadline()
 	attemptTimeout := firstAttemptTimeout
 	var cause error
 	for backoff := firstBackoff; ; backoff = min(2*backoff, maxBackoff) {
 		attempt, cancel := context.WithTimeout(ctx, attemptTimeout)
-		pod, err := podlookup.Get(attempt, c.entry.Kubeconfig, c.pod)
+		pod, err := get(attempt, c.entry.Kubeconfig, c.pod)
 		if attempt.Err() != nil {
 			attemptTimeout *= 2
 		}
@@ -125,12 +158,4 @@ func overloaded(refusal *podlookup.Refusal) error {
 	return remedy.Wrap(
 		fmt.Errorf("the API server answered %s and asked for a pause of %v, which would pass that deadline", refusal.Status, refusal.RetryAfter),
 		"it is overloaded or restarting: if that lasts, reduce its load, or give the istio-cni service account a higher priority with a FlowSchema")
-}
-
-// isCurrent reports whether the agent's cached pod can be trusted. It cannot if it is an earlier pod of
-// the same name, or if it lacks the sidecar's annotation although the runtime has seen that.
-func (c *call) isCurrent(pod mesh.Pod) bool {
-	_, runtimeSaw := c.annotations[sidecar.Status]
-	_, agentSaw := pod.Metadata.Annotations[sidecar.Status]
-	return pod.Is(c.pod.UID) && (agentSaw || !runtimeSaw)
 }

@@ -182,7 +182,7 @@ func TestAFlowSchemaCuresThrottlingByTheAPIServer(t *testing.T) {
 	r.config["pod_lookup_timeout"] = "1s" // the server never asks for a shorter pause
 	var refusal *types.Error
 	testkube.Eventually(t, "the API server throttles the plugin", func() bool {
-		_, refusal = r.call("CHECK") // looks the pod up as ADD does, and changes nothing
+		_, refusal = r.call("ADD", "CNI_NETNS=/gone") // looks the pod up, and can change nothing
 		return refusal != nil && strings.Contains(refusal.Msg, "429 Too Many Requests and asked for a pause of")
 	})
 	if refusal.Code != types.ErrTryAgainLater || !strings.Contains(refusal.Msg, "higher priority with a FlowSchema") {

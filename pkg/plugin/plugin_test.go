@@ -138,7 +138,7 @@ func TestAPodsLife(t *testing.T) {
 		} else {
 			r.Run("", "iptables-nft", "-t", "nat", "-F", "ISTIO_REDIRECT")
 		}
-		r.wantRefused("CHECK", types.ErrInternal, "ISTIO_REDIRECT", "inspect")
+		r.wantRefused("CHECK", types.ErrInternal, "(outbound IPv4)", "inspect")
 		r.wantOK("ADD")
 		r.WantCaptured(true)
 		for _, verb := range []string{"STATUS", "GC", "DEL", "DEL"} {

@@ -6,11 +6,13 @@ import (
 	"fmt"
 	"log/slog"
 	"strings"
+	"time"
 
 	corev1 "k8s.io/api/core/v1"
 
 	"github.com/mesh-capture/istio-cni/internal/agent/kube"
 	"github.com/mesh-capture/istio-cni/internal/cni/agentapi"
+	"github.com/mesh-capture/istio-cni/internal/mesh/sidecar"
 	"github.com/mesh-capture/istio-cni/internal/remedy"
 )
 
@@ -70,17 +72,31 @@ func (c *Cache) Subscribe(ctx context.Context, subscriber Subscriber) (synced <-
 	return c.informer.Subscribe(ctx, subscriber)
 }
 
+// confirmTimeout is how long Get waits for the API server to confirm an opt-out. It leaves time to answer
+// from the cache before the plugin stops waiting.
+const confirmTimeout = 500 * time.Millisecond
+
 // Get returns a pod from the cache, or else from the API server.
+//
+// A cached pod that has opted out of the mesh is read again if the server answers in time. The opt-out
+// may have been removed while the watch lagged, and if it was a label, or the runtime sends no
+// annotations, nothing else would show that. Few pods have both a sidecar and an opt-out.
 func (c *Cache) Get(ctx context.Context, ref agentapi.PodRef) (*Pod, error) {
 	if ref.Namespace == "" || ref.Name == "" {
 		return nil, remedy.Wrap(fmt.Errorf("%q does not name a pod", ref), "write it as NAMESPACE/POD")
 	}
 	cached, isCached := c.informer.Get(ref.Namespace, ref.Name)
 	if isCached && ref.UID != "" && cached.Is(ref.UID) {
+		if sidecar.OptedOut(cached.Pod) {
+			ctx, cancel := context.WithTimeout(ctx, confirmTimeout)
+			defer cancel()
+			if live, err := c.read(ctx, ref); err == nil && live.Is(ref.UID) {
+				return live, nil
+			}
+		}
 		return cached, nil
 	}
-	var live corev1.Pod
-	err := c.client.Get(ctx, kube.Target{Resource: kube.Pods, Namespace: ref.Namespace, Name: ref.Name}, &live)
+	pod, err := c.read(ctx, ref)
 	if err != nil {
 		// Without a UID the cached pod could be an earlier one of the same name, so it is only a last resort.
 		unanswered := kube.StatusCode(err) == 0
@@ -89,11 +105,19 @@ func (c *Cache) Get(ctx context.Context, ref agentapi.PodRef) (*Pod, error) {
 		}
 		return nil, fmt.Errorf("get pod %s: %w", ref, err)
 	}
-	pod := c.keys.trim(&live)
 	if !pod.Is(ref.UID) {
-		return nil, fmt.Errorf("pod %s has UID %s, not %s: it was replaced", ref, live.UID, ref.UID)
+		return nil, fmt.Errorf("pod %s has UID %s, not %s: it was replaced", ref, pod.Metadata.UID, ref.UID)
 	}
 	return pod, nil
+}
+
+// read asks the API server for the latest pod of that name.
+func (c *Cache) read(ctx context.Context, ref agentapi.PodRef) (*Pod, error) {
+	var whole corev1.Pod
+	if err := c.client.Get(ctx, kube.Target{Resource: kube.Pods, Namespace: ref.Namespace, Name: ref.Name}, &whole); err != nil {
+		return nil, err
+	}
+	return c.keys.trim(&whole), nil
 }
 
 // List reads the node's pods once, with no cache, in order of namespace and name.

@@ -110,12 +110,13 @@ func isStarting(pod *corev1.Pod) bool {
 	if slices.ContainsFunc(pod.Status.ContainerStatuses, func(s corev1.ContainerStatus) bool { return s.State.Running != nil }) {
 		return false
 	}
+	succeeded := map[string]bool{}
+	for _, status := range pod.Status.InitContainerStatuses {
+		succeeded[status.Name] = exitOf(status.State).Succeeded()
+	}
 	for _, container := range pod.Spec.InitContainers {
 		nativeSidecar := container.RestartPolicy != nil && *container.RestartPolicy == corev1.ContainerRestartPolicyAlways
-		succeeded := slices.ContainsFunc(pod.Status.InitContainerStatuses, func(s corev1.ContainerStatus) bool {
-			return s.Name == container.Name && exitOf(s.State).Succeeded()
-		})
-		if !succeeded && !nativeSidecar {
+		if !succeeded[container.Name] && !nativeSidecar {
 			return true
 		}
 	}

@@ -154,6 +154,7 @@ func (c *Controller) check(ctx context.Context, uid string) time.Duration {
 		next = conclude(c.config, tracked.history, tracked.pod, ended)
 		c.record(&tracked, next)
 	}
+	c.report(&tracked, advise(seen))
 	c.pods.finishCheck(tracked)
 	c.log.Debug("checked a pod", "pod", tracked.pod.Ref().String(), "resourceVersion", tracked.pod.ResourceVersion, "state", tracked.history.state)
 	return next.recheckAfter
@@ -184,14 +185,19 @@ func (c *Controller) record(tracked *trackedPod, p plan) {
 	if p.result != noResult {
 		c.metrics.count(c.config.Mode, p.result)
 	}
-	for _, e := range p.events {
-		if tracked.sentEvents.add(pod.Ref(), e) {
-			c.events.send(pod.Ref(), e)
-		}
-	}
+	c.report(tracked, p.events)
 	tracked.sentEvents.forgetLossesBefore(p.history.since)
 	tracked.history, tracked.recheckAt = p.history, time.Time{}
 	if p.recheckAfter > 0 {
 		tracked.recheckAt = time.Now().Add(p.recheckAfter)
+	}
+}
+
+// report sends those of the events that the pod has not had.
+func (c *Controller) report(tracked *trackedPod, events []event) {
+	for _, e := range events {
+		if tracked.sentEvents.add(tracked.pod.Ref(), e) {
+			c.events.send(tracked.pod.Ref(), e)
+		}
 	}
 }

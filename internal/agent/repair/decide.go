@@ -100,12 +100,6 @@ func decide(config Config, past history, seen observation) plan {
 
 func (p *plan) forMeshPod(config Config, seen observation) {
 	pod, finding := seen.pod, seen.finding
-	if seen.firstSinceChange {
-		for _, warning := range sidecar.Warnings(pod.Pod, pod.Addrs) {
-			p.reportOnce(warning.Reason, warning.Message)
-		}
-	}
-
 	state := finding.State
 	if state == Unknown && !seen.sawProcesses && (seen.reportedCaptured || p.history.state == Captured) {
 		state = Captured // the plugin's word is the best that there is
@@ -137,6 +131,18 @@ func (p *plan) forMeshPod(config Config, seen observation) {
 	case state == Uncaptured:
 		p.forUncapturedPod(config, seen)
 	}
+}
+
+// advise returns the warnings about a mesh pod that has changed. It is apart from decide so that the
+// controller can leave it until the pod has been repaired.
+func advise(seen observation) (events []event) {
+	if !seen.firstSinceChange || kindOf(seen.pod) != meshPod {
+		return nil
+	}
+	for _, warning := range sidecar.Warnings(seen.pod.Pod, seen.pod.Addrs) {
+		events = append(events, event{reason: warning.Reason, message: warning.Message, advice: true})
+	}
+	return events
 }
 
 func (p *plan) forUncapturedPod(config Config, seen observation) {

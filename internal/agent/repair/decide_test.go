@@ -146,7 +146,9 @@ func TestDecide(t *testing.T) {
 			for _, change := range tc.changes {
 				change(&g)
 			}
-			if diff := cmp.Diff(tc.want, summarise(decide(g.config, g.past, g.seen))); diff != "" {
+			got := decide(g.config, g.past, g.seen)
+			got.events = append(got.events, advise(g.seen)...)
+			if diff := cmp.Diff(tc.want, summarise(got)); diff != "" {
 				t.Errorf("(-want +got)\n%s", diff)
 			}
 		})

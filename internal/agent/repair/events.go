@@ -33,8 +33,11 @@ const (
 	eventSource = "cni-repair"
 	// eventQueueLength holds a few Events for each pod of a full node.
 	eventQueueLength = 1024
-	maxPodNameLength = 200
-	maxMessageLength = 1024
+	// maxEventsPerReason limits the Events that are sent once in a pod's life. Their text quotes the pod,
+	// so a pod that is edited again and again would otherwise have new ones without end.
+	maxEventsPerReason = 10
+	maxPodNameLength   = 200
+	maxMessageLength   = 1024
 )
 
 // event is something to tell a pod's owner.
@@ -43,6 +46,8 @@ type event struct {
 	// lossSeenAt is set for an event about one loss of capture, and tells it from the like event about
 	// another. It is zero for one that is sent once in the pod's life.
 	lossSeenAt time.Time
+	// advice marks one of sidecar.Warnings. Those wait for the pod's repair, and for every other event.
+	advice bool
 }
 
 // name is that of the Event object. The same event gets the same name from every agent of every release,
@@ -58,37 +63,52 @@ func (e event) name(pod agentapi.PodRef) string {
 
 func truncate(text string, length int) string { return text[:min(len(text), length)] }
 
-// sentEvents has the lossSeenAt of each event that was sent about one pod, by name. It may be nil.
-type sentEvents map[string]time.Time
+// sentEvents has the events that were sent about one pod, by name and without their messages. It may be nil.
+type sentEvents map[string]event
 
-// add reports whether the event is new.
+// add reports whether the event is to be sent: it is new, and the pod has not had its share.
 func (s *sentEvents) add(pod agentapi.PodRef, e event) bool {
 	name := e.name(pod)
-	if _, sent := (*s)[name]; sent {
+	if _, sent := (*s)[name]; sent || e.lossSeenAt.IsZero() && s.countLifelong(e.reason) >= maxEventsPerReason {
 		return false
 	}
 	if *s == nil {
 		*s = sentEvents{}
 	}
-	(*s)[name] = e.lossSeenAt
+	e.message = ""
+	(*s)[name] = e
 	return true
+}
+
+// countLifelong counts the events of one reason that are sent once in the pod's life.
+func (s sentEvents) countLifelong(reason string) (count int) {
+	for _, e := range s {
+		if e.reason == reason && e.lossSeenAt.IsZero() {
+			count++
+		}
+	}
+	return count
 }
 
 // forgetLossesBefore drops the events that no plan can repeat, so a pod that keeps losing its rules costs no more memory.
 func (s sentEvents) forgetLossesBefore(since time.Time) {
-	maps.DeleteFunc(s, func(_ string, lossSeenAt time.Time) bool { return !lossSeenAt.IsZero() && lossSeenAt.Before(since) })
+	maps.DeleteFunc(s, func(_ string, e event) bool { return !e.lossSeenAt.IsZero() && e.lossSeenAt.Before(since) })
 }
 
-// eventSender logs each event at once, and creates its Event object from a queue.
+// eventSender logs each event at once, and creates its Event object from a queue. Advice has a queue of
+// its own, so that no amount of it delays or crowds out the news that a pod is not captured.
 type eventSender struct {
-	client *kube.Client
-	node   string
-	log    *slog.Logger
-	queue  chan *corev1.Event
+	client         *kube.Client
+	node           string
+	log            *slog.Logger
+	urgent, advice chan *corev1.Event
 }
 
 func newEventSender(client *kube.Client, node string, log *slog.Logger) *eventSender {
-	return &eventSender{client: client, node: node, log: log, queue: make(chan *corev1.Event, eventQueueLength)}
+	return &eventSender{
+		client: client, node: node, log: log,
+		urgent: make(chan *corev1.Event, eventQueueLength), advice: make(chan *corev1.Event, eventQueueLength),
+	}
 }
 
 // send never waits.
@@ -106,20 +126,37 @@ func (s *eventSender) send(pod agentapi.PodRef, e event) {
 		FirstTimestamp: now,
 		LastTimestamp:  now,
 	}
+	queue := s.urgent
+	if e.advice {
+		queue = s.advice
+	}
 	select {
-	case s.queue <- object:
+	case queue <- object:
 	default: // the queue is full, and the log has the event
 	}
 }
 
 func (s *eventSender) run(ctx context.Context) {
-	for {
-		select {
-		case <-ctx.Done():
-			return
-		case object := <-s.queue:
-			s.create(ctx, object)
-		}
+	for object := s.next(ctx); object != nil; object = s.next(ctx) {
+		s.create(ctx, object)
+	}
+}
+
+// next waits for an Event to create, and returns nil once ctx has ended.
+func (s *eventSender) next(ctx context.Context) *corev1.Event {
+	if ctx.Err() != nil {
+		return nil
+	}
+	if len(s.urgent) > 0 {
+		return <-s.urgent
+	}
+	select {
+	case <-ctx.Done():
+		return nil
+	case object := <-s.urgent:
+		return object
+	case object := <-s.advice:
+		return object
 	}
 }
 

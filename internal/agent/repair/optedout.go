@@ -5,6 +5,7 @@ import (
 	"path/filepath"
 
 	"github.com/mesh-capture/istio-cni/internal/agent/podcache"
+	"github.com/mesh-capture/istio-cni/internal/cni/agentapi"
 )
 
 // optedOutPods is a folder with an empty file for the UID of each pod that has a proxy container but is
@@ -13,9 +14,8 @@ import (
 // tell without the file. A reboot empties the run directory, and the plugin then decides afresh.
 type optedOutPods string
 
-// optedOutPodsIn must keep the folder's name, under which agents of other releases look for it.
 func optedOutPodsIn(runDir string) optedOutPods {
-	return optedOutPods(filepath.Join(runDir, "outsiders"))
+	return optedOutPods(filepath.Join(runDir, agentapi.OptedOutDir))
 }
 
 func (o optedOutPods) file(uid string) string { return filepath.Join(string(o), uid) }

@@ -287,9 +287,9 @@ func TestMistakesInAPodAreReportedOnceEvenAcrossRestarts(t *testing.T) {
 		if got := n.logged(pod); got != 4 {
 			t.Errorf("the agent logged %d Events, want each of the 4 once", got)
 		}
-		// Events are sent in order, so once a later one has arrived, the server has answered all of these.
-		marker := n.pod(fmt.Sprint("marker-", run), starting, n.runtimeClass("kata"))
-		n.wantEvents(marker, "CaptureImpossible")
+		// Warnings are sent in order, so once a later one has arrived, the server has answered all of these.
+		marker := n.pod(fmt.Sprint("marker-", run), starting, func(p *corev1.Pod) { p.Annotations[sidecar.IncludeOutboundPorts] = "8443" })
+		n.wantEvents(marker, "SettingHasNoEffect")
 		n.Delete(marker)
 		n.wantEvents(pod, "IPFamilyNotCaptured", "did you mean "+sidecar.IncludeOutboundPorts, "ProxyIdentityShared", "SettingHasNoEffect")
 		a.Stop()

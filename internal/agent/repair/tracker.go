@@ -21,7 +21,7 @@ type trackedPod struct {
 	history history
 	// recheckAt is when the last check wanted the next, if it did.
 	recheckAt time.Time
-	// sentEvents has the names of the Events that were sent and that a later plan may repeat.
+	// sentEvents has the Events that were sent and that a later plan may repeat.
 	sentEvents sentEvents
 }
 

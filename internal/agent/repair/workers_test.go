@@ -2,6 +2,7 @@ package repair
 
 import (
 	"errors"
+	"log/slog"
 	"slices"
 	"sync"
 	"testing"
@@ -9,6 +10,7 @@ import (
 	"time"
 
 	"github.com/mesh-capture/istio-cni/internal/agent/procscan"
+	"github.com/mesh-capture/istio-cni/internal/cni/agentapi"
 )
 
 func TestStartingPodsAreCheckedFirst(t *testing.T) {
@@ -72,4 +74,17 @@ func TestOnlyRecentSuccessfulDeletionsSpendTheBudget(t *testing.T) {
 		time.Sleep(deletionWindow + time.Second) // on synctest's clock
 		try(deletionsPerWindow, "web", nil, nil)
 	})
+}
+
+func TestAdviceNeitherDelaysNorCrowdsOutOtherEvents(t *testing.T) {
+	sender := newEventSender(nil, "node", slog.New(slog.DiscardHandler))
+	for range 2 * eventQueueLength {
+		sender.send(agentapi.PodRef{Name: "noisy"}, event{reason: "MisspeltAnnotation", advice: true})
+	}
+	sender.send(agentapi.PodRef{Name: "quiet"}, event{reason: reasonNotCaptured})
+	for _, want := range []string{reasonNotCaptured, "MisspeltAnnotation"} {
+		if got := sender.next(t.Context()).Reason; got != want {
+			t.Errorf("got %s, want %s", got, want)
+		}
+	}
 }

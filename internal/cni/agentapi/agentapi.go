@@ -8,6 +8,7 @@
 package agentapi
 
 import (
+	"path/filepath"
 	"time"
 
 	"github.com/mesh-capture/istio-cni/internal/mesh"
@@ -15,6 +16,13 @@ import (
 
 // SocketFile is the socket's name in the run directory.
 const SocketFile = "agent.sock"
+
+// OptedOutDir is the folder in the run directory where the agent lists the pods that it has seen with a
+// proxy but outside the mesh. Other releases look for it under this name.
+const OptedOutDir = "outsiders"
+
+// OptedOutFile is the empty file that lists a pod there.
+func OptedOutFile(runDir, uid string) string { return filepath.Join(runDir, OptedOutDir, uid) }
 
 // PodRef names a pod. UID is empty where the runtime does not give one.
 type PodRef struct {

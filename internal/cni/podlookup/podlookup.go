@@ -53,18 +53,28 @@ func (r *Refusal) Unwrap() error {
 
 // Get asks for the pod once, and leaves retries to its caller. It reads the kubeconfig on every call,
 // since the agent may have just replaced it. Every error carries a remedy.
+//
+// It lets the server answer from its cache, which spares etcd a read. The cache may still hold an
+// earlier pod of the same name, so it is used only when there is a UID to tell them apart.
 func Get(ctx context.Context, kubeconfig string, ref agentapi.PodRef) (mesh.Pod, error) {
+	if ref.UID == "" {
+		return GetLatest(ctx, kubeconfig, ref)
+	}
+	return get(ctx, kubeconfig, ref, "?resourceVersion=0")
+}
+
+// GetLatest is Get, except that the answer has every edit that was made before the call.
+func GetLatest(ctx context.Context, kubeconfig string, ref agentapi.PodRef) (mesh.Pod, error) {
+	return get(ctx, kubeconfig, ref, "")
+}
+
+func get(ctx context.Context, kubeconfig string, ref agentapi.PodRef, query string) (mesh.Pod, error) {
 	var pod mesh.Pod
 	cred, err := loadCredential(kubeconfig)
 	if err != nil {
 		return pod, remedy.Wrap(fmt.Errorf("no usable kubeconfig: %w", err), agentRemedy)
 	}
-	address := cred.server + "/api/v1/namespaces/" + url.PathEscape(ref.Namespace) + "/pods/" + url.PathEscape(ref.Name)
-	// resourceVersion=0 lets the server answer from its cache and spare etcd a read. The cache may still
-	// hold an earlier pod of the same name, so it is used only when there is a UID to tell them apart.
-	if ref.UID != "" {
-		address += "?resourceVersion=0"
-	}
+	address := cred.server + "/api/v1/namespaces/" + url.PathEscape(ref.Namespace) + "/pods/" + url.PathEscape(ref.Name) + query
 	request, err := http.NewRequestWithContext(ctx, http.MethodGet, address, nil)
 	if err != nil {
 		return pod, remedy.Wrap(fmt.Errorf("no usable kubeconfig: %w", err), agentRemedy)

@@ -1,9 +1,7 @@
 package sidecar
 
 import (
-	"encoding/json"
 	"fmt"
-	"slices"
 	"strconv"
 	"strings"
 
@@ -73,22 +71,13 @@ func modeIsNone(p mesh.Pod) bool {
 	return strings.EqualFold(strings.TrimSpace(p.Metadata.Annotations[InterceptionMode]), "NONE")
 }
 
-// SkipByAnnotations returns the reason to skip a pod, if the annotations that the runtime sent are
-// enough to tell. Otherwise it returns the empty string, and the whole pod has to be looked up.
-func SkipByAnnotations(annotations map[string]string) string {
-	// The kubelet adds this to every pod, so without it the map may be incomplete.
-	if _, whole := annotations["kubernetes.io/config.source"]; !whole {
-		return ""
+// OptedOut reports whether all that keeps the pod out of the mesh is a label or an annotation, which an
+// edit can remove.
+func OptedOut(p mesh.Pod) bool {
+	if skipReason(p) == "" {
+		return false
 	}
-	text, injected := annotations[Status]
-	if !injected {
-		return reasonNotInjected
-	}
-	var status struct {
-		InitContainers []string `json:"initContainers"`
-	}
-	if json.Unmarshal([]byte(text), &status) == nil && slices.Contains(status.InitContainers, InitContainer) {
-		return reasonHasInitContainer
-	}
-	return ""
+	status, injected := p.Metadata.Annotations[Status]
+	p.Metadata.Labels, p.Metadata.Annotations = nil, map[string]string{Status: status}
+	return injected && skipReason(p) == ""
 }

@@ -1,12 +1,5 @@
 package sidecar
 
-import (
-	"slices"
-	"strings"
-
-	"github.com/mesh-capture/istio-cni/internal/suggest"
-)
-
 const trafficPrefix = "traffic.sidecar.istio.io/"
 
 // The annotations that the plugin reads. Inject is also a label.
@@ -41,30 +34,4 @@ func declaredNames() (settingKeys, knownKeys, proxyVariables []string) {
 		}
 	}
 	return settingKeys, append([]string{Status, Inject}, settingKeys...), proxyVariables
-}
-
-// meantKey reports whether key looks like a misspelling of one of ours, and of which.
-func meantKey(key string) (string, bool) {
-	if slices.Contains(knownKeys, key) {
-		return "", false
-	}
-	// Three edits is below the distance from our keys to Istio's other annotations.
-	if meant, ok := suggest.Within(key, knownKeys, 3); ok {
-		return meant, true
-	}
-	if strings.HasPrefix(key, trafficPrefix) {
-		return suggest.Within(key, knownKeys, len(key))
-	}
-	prefix, name, prefixed := strings.Cut(key, "/")
-	if !prefixed {
-		name = key
-	} else if !strings.Contains(prefix, "istio") {
-		return "", false
-	}
-	for _, known := range settingKeys {
-		if _, knownName, _ := strings.Cut(known, "/"); strings.EqualFold(name, knownName) {
-			return known, true
-		}
-	}
-	return "", false
 }

@@ -16,18 +16,26 @@ const (
 	ValidationContainer = "istio-validation"
 )
 
-// Trimmed returns the pod without what this package never reads, for a cache to hold.
+// Trimmed returns the pod without what this package never reads, for a cache to hold. Decide and
+// Warnings give the same answers for it.
 func Trimmed(p mesh.Pod) mesh.Pod {
-	p.Metadata.Labels, p.Metadata.Annotations = relevant(p.Metadata.Labels), relevant(p.Metadata.Annotations)
+	annotations := relevant(p.Metadata.Annotations)
+	for _, m := range misspellings(p.Metadata.Annotations) {
+		if annotations == nil {
+			annotations = map[string]string{}
+		}
+		annotations[m.key] = "" // only the key is ever read
+	}
+	p.Metadata.Labels, p.Metadata.Annotations = relevant(p.Metadata.Labels), annotations
 	p.Spec.InitContainers, p.Spec.Containers = trimmed(p.Spec.InitContainers), trimmed(p.Spec.Containers)
 	return p
 }
 
+// relevant returns the labels or annotations that are read, or nil if there are none.
 func relevant(all map[string]string) map[string]string {
 	var kept map[string]string
-	for key, value := range all {
-		_, misspelt := meantKey(key)
-		if misspelt || key == mesh.MirrorAnnotation || slices.Contains(knownKeys, key) {
+	for _, key := range append(slices.Clip(knownKeys), mesh.MirrorAnnotation) {
+		if value, ok := all[key]; ok {
 			if kept == nil {
 				kept = map[string]string{}
 			}
@@ -43,9 +51,9 @@ func trimmed(containers []mesh.Container) []mesh.Container {
 		slim := mesh.Container{Name: c.Name, SecurityContext: c.SecurityContext}
 		if c.Name == ProxyContainer {
 			slim.Args = slices.Clone(c.Args[:min(len(c.Args), 2)])
-			for _, v := range c.Env {
-				if slices.Contains(proxyVariables, v.Name) {
-					slim.Env = append(slim.Env, v)
+			for _, name := range proxyVariables {
+				if value := c.Getenv(name); value != "" {
+					slim.Env = append(slim.Env, mesh.EnvVar{Name: name, Value: value})
 				}
 			}
 		}

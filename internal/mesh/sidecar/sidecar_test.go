@@ -100,25 +100,6 @@ func TestEveryBadAnnotationIsNamed(t *testing.T) {
 	}
 }
 
-func TestARuntimesAnnotationsSettleOnlySome(t *testing.T) {
-	const source = "kubernetes.io/config.source"
-	for _, tc := range []struct {
-		annotations map[string]string
-		skipped     bool
-	}{
-		{nil, false},
-		{map[string]string{"a": "b"}, false},
-		{map[string]string{source: "api"}, true},
-		{map[string]string{source: "api", Status: ""}, false},
-		{map[string]string{source: "api", Status: `{"initContainers":["istio-validation"],"containers":["istio-init"]}`}, false},
-		{map[string]string{source: "api", Status: `{"initContainers":["istio-init","istio-proxy"]}`}, true},
-	} {
-		if got := SkipByAnnotations(tc.annotations); (got != "") != tc.skipped {
-			t.Errorf("%v: got %q", tc.annotations, got)
-		}
-	}
-}
-
 func TestWarnings(t *testing.T) {
 	dualStack := []netip.Addr{netip.MustParseAddr("192.0.2.2"), netip.MustParseAddr("2001:db8::2")}
 	for _, tc := range []struct {
@@ -138,6 +119,8 @@ func TestWarnings(t *testing.T) {
 		{edits{runAs(0, 1337, 1)}, nil, ProxyIdentityShared, "container app has the proxy's runAsUser"},
 		{edits{func(p *mesh.Pod) { p.Spec.SecurityContext.RunAsGroup = new(int64(1337)) }}, nil, ProxyIdentityShared, "runAsGroup"},
 		{edits{annotate(ExcludeOutboundPorts, "10000:20000")}, nil, ProbePortExcluded, "15002"},
+		{edits{annotate(Status, `{"initContainers":["istio-init"]}`)}, nil, StatusOutOfDate, "no such container"},
+		{edits{annotate(Status, `{"initContainers":["istio-init"]}`), func(p *mesh.Pod) { p.Spec.InitContainers = []mesh.Container{{Name: InitContainer}} }}, nil, "", ""},
 		{nil, dualStack, IPFamilyNotCaptured, envDualStack},
 		{edits{proxyEnv(envDualStack, "true")}, dualStack, "", ""},
 		{nil, dualStack[1:], "", ""},

@@ -3,7 +3,6 @@ package sidecar
 import (
 	"cmp"
 	"fmt"
-	"maps"
 	"net/netip"
 	"slices"
 	"strconv"
@@ -21,7 +20,12 @@ const (
 	ProxyIdentityShared = "ProxyIdentityShared"
 	IPFamilyNotCaptured = "IPFamilyNotCaptured"
 	ProbePortExcluded   = "ProbePortExcluded"
+	StatusOutOfDate     = "StatusOutOfDate"
 )
+
+// maxWarningsPerReason keeps one pod from filling a terminal, a log or the cluster's Events. It is a
+// limit for each reason, so that a heap of typos does not hide a container that skips mTLS.
+const maxWarningsPerReason = 5
 
 // Warning is something about a pod that is allowed but is probably not what its author meant.
 type Warning struct {
@@ -41,13 +45,33 @@ func NewWarning(reason, cause, advice string) Warning {
 func (w Warning) Err() error { return remedy.New(w.Cause, w.Remedy) }
 
 // Warnings lists, in a stable order, the warnings of a pod that is captured or will be once injected. addrs
-// are the pod's addresses, where known.
+// are the pod's addresses, where known. Past the first few of one reason, a last one says that there are more.
 func Warnings(p mesh.Pod, addrs []netip.Addr) []Warning {
-	var found []Warning
-	for _, key := range slices.Sorted(maps.Keys(p.Metadata.Annotations)) {
-		if meant, ok := meantKey(key); ok {
-			found = append(found, NewWarning(MisspeltAnnotation, "annotation "+key+" is not known and is ignored", "did you mean "+meant+"?"))
+	var shown []Warning
+	count := map[string]int{}
+	for _, w := range findWarnings(p, addrs) {
+		count[w.Reason]++
+		switch n := count[w.Reason]; {
+		case n <= maxWarningsPerReason:
+			shown = append(shown, w)
+		case n == maxWarningsPerReason+1:
+			shown = append(shown, NewWarning(w.Reason,
+				fmt.Sprintf("the pod has more than %d warnings of the kind %s, and the rest are not shown", maxWarningsPerReason, w.Reason),
+				"correct these to see the next"))
 		}
+	}
+	return shown
+}
+
+func findWarnings(p mesh.Pod, addrs []netip.Addr) []Warning {
+	var found []Warning
+	for _, m := range misspellings(p.Metadata.Annotations) {
+		found = append(found, NewWarning(MisspeltAnnotation, "annotation "+m.key+" is not known and is ignored", "did you mean "+m.meant+"?"))
+	}
+	if _, hasInit := p.Container(InitContainer); !hasInit && statusListsInit(p.Metadata.Annotations) {
+		found = append(found, NewWarning(StatusOutOfDate,
+			"annotation "+Status+" lists "+InitContainer+", but the pod has no such container, so the plugin captures it only while the node's agent answers",
+			"take "+InitContainer+" off that list, or remove the sidecar and the annotation from the manifest and let istiod inject it"))
 	}
 	config, err := Settings(p)
 	if err != nil {
@@ -100,7 +124,7 @@ func withoutEffect(p mesh.Pod, c capture.Config) []Warning {
 	for _, variable := range proxyVariables {
 		value := strings.TrimSpace(proxy.Getenv(variable))
 		_, err := strconv.ParseBool(value)
-		warnIf(value != "" && err != nil, fmt.Sprintf("%s=%q on %s has no effect", variable, value, ProxyContainer), "write true or false")
+		warnIf(value != "" && err != nil, fmt.Sprintf("%s=%.80q on %s has no effect", variable, value, ProxyContainer), "write true or false")
 	}
 	return found
 }

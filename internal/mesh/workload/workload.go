@@ -5,6 +5,7 @@ package workload
 import (
 	"errors"
 	"fmt"
+	"slices"
 	"strings"
 
 	"go.yaml.in/yaml/v3"
@@ -31,19 +32,49 @@ func (t Template) String() string {
 	return strings.TrimSpace(t.Kind + " " + name)
 }
 
+// metadata is the part of a template's that the object around it does not supply.
+type metadata struct {
+	UID                 string
+	Labels, Annotations textMap
+}
+
+// textMap is labels or annotations.
+type textMap map[string]string
+
+// UnmarshalYAML decodes a few entries at a time. The library looks for repeated keys by comparing each
+// with every other, which takes seconds for a pod with very many, and yamldoc has refused repeats already.
+func (m *textMap) UnmarshalYAML(node *yaml.Node) error {
+	const nodesAtOnce = 2 * 64 // a key and its value are a node each
+	if !yamldoc.IsMap(node) {
+		return node.Decode((*map[string]string)(m))
+	}
+	part := *node
+	for part.Content = range slices.Chunk(node.Content, nodesAtOnce) {
+		if err := part.Decode((*map[string]string)(m)); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
 // Pod decodes the template, and gives the pod the namespace and name of the object that holds it.
 func (t Template) Pod() (mesh.Pod, error) {
-	var pod mesh.Pod
+	var pod struct {
+		Metadata metadata
+		Spec     mesh.Spec
+	}
 	if err := t.Node.Decode(&pod); err != nil {
 		faults := []string{err.Error()}
 		if mistyped, ok := errors.AsType[*yaml.TypeError](err); ok {
 			faults = mistyped.Errors
 		}
 		oneLine := strings.Join(strings.Fields(strings.Join(faults, " ")), " ")
-		return pod, fmt.Errorf("%s is not a valid pod: %s", t, oneLine)
+		return mesh.Pod{}, fmt.Errorf("%s is not a valid pod: %s", t, oneLine)
 	}
-	pod.Metadata.Namespace, pod.Metadata.Name = t.Namespace, t.Name
-	return pod, nil
+	return mesh.Pod{
+		Metadata: mesh.Metadata{Namespace: t.Namespace, Name: t.Name, UID: pod.Metadata.UID, Labels: pod.Metadata.Labels, Annotations: pod.Metadata.Annotations},
+		Spec:     pod.Spec,
+	}, nil
 }
 
 // Objects returns the documents with every List, PodList or bare array replaced by its items.

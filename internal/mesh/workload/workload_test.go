@@ -1,6 +1,7 @@
 package workload
 
 import (
+	"fmt"
 	"strings"
 	"testing"
 
@@ -56,5 +57,19 @@ func TestPodKeepsUnquotedTextAndNamesBadLines(t *testing.T) {
 	_, err = find(t, "kind: Pod\nmetadata: {name: p, annotations: [a]}\nSPEC")[0].Pod()
 	if err == nil || !strings.Contains(err.Error(), "Pod p is not a valid pod: line 2") {
 		t.Errorf("got %v", err)
+	}
+}
+
+func TestEveryOneOfManyAnnotationsIsDecoded(t *testing.T) {
+	var entries strings.Builder
+	for i := range 8000 {
+		fmt.Fprintf(&entries, "k%d: %d, ", i, i)
+	}
+	pod, err := find(t, "{kind: Pod, metadata: {annotations: {"+entries.String()+"}}, SPEC}")[0].Pod()
+	if got := pod.Metadata.Annotations; err != nil || len(got) != 8000 || got["k0"] != "0" || got["k7999"] != "7999" {
+		t.Errorf("got %d annotations, %v", len(got), err)
+	}
+	if _, err := find(t, "{kind: Pod, metadata: {labels: {"+entries.String()+"last: [a]}}, SPEC}")[0].Pod(); err == nil || !strings.Contains(err.Error(), "!!seq") {
+		t.Errorf("a list as a label's value gave %v", err)
 	}
 }
