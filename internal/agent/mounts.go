@@ -60,7 +60,7 @@ func newMountWatch(s settings, h *health) *mountWatch {
 func (w *mountWatch) Run(ctx context.Context) error {
 	lastCurrent := time.Now()
 	for pause(ctx, mountCheckInterval) {
-		lost, wait := w.check(time.Since(lastCurrent))
+		wait, lost := w.check(time.Since(lastCurrent))
 		if lost == nil {
 			lastCurrent = time.Now()
 		}
@@ -72,8 +72,8 @@ func (w *mountWatch) Run(ctx context.Context) error {
 	return nil
 }
 
-// check says which directory the agent has lost, if any, and whether it is too early to restart.
-func (w *mountWatch) check(lostFor time.Duration) (lost error, wait bool) {
+// check says whether it is too early to restart, and which directory the agent has lost, if any.
+func (w *mountWatch) check(lostFor time.Duration) (wait bool, lost error) {
 	for _, m := range []mount{w.bin, w.conf, w.run} {
 		state := m.State()
 		if state == hostdir.Current {
@@ -81,10 +81,10 @@ func (w *mountWatch) check(lostFor time.Duration) (lost error, wait bool) {
 		}
 		lost = fmt.Errorf("%v was moved or deleted", m)
 		if !m.ours && (state == hostdir.Absent || state == hostdir.Detached && lostFor < detachedWait) {
-			return lost, true
+			return true, lost
 		}
 	}
-	return lost, false
+	return false, lost
 }
 
 // pluginIsOutOfReach reports whether the runtime may be looking for the plugin in a directory that lacks it.

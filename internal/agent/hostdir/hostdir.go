@@ -108,10 +108,10 @@ func (m Mount) compareWithNode() (State, error) {
 	} else if err != nil {
 		return Current, err
 	}
-	if mounted, err := os.Stat(m.Mounted); err != nil || !os.SameFile(mounted, onNode) {
-		return Replaced, nil
+	if mounted, err := os.Stat(m.Mounted); err == nil && os.SameFile(mounted, onNode) {
+		return Current, nil
 	}
-	return Current, nil
+	return Replaced, nil
 }
 
 // statOnNode follows links as the node would. /var/run is usually an absolute one, which the kernel would
