@@ -4,10 +4,12 @@
 package agent
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"io"
 	"log/slog"
+	"time"
 
 	"github.com/spf13/cobra"
 
@@ -15,6 +17,7 @@ import (
 	"github.com/mesh-capture/istio-cni/internal/agent/install"
 	"github.com/mesh-capture/istio-cni/internal/agent/kube"
 	"github.com/mesh-capture/istio-cni/internal/agent/repair"
+	"github.com/mesh-capture/istio-cni/internal/agent/taint"
 	"github.com/mesh-capture/istio-cni/internal/remedy"
 	"github.com/mesh-capture/istio-cni/internal/version"
 )
@@ -47,7 +50,7 @@ func Command(env Environment) *cobra.Command {
 		},
 	}
 	s.addFlags(root.PersistentFlags())
-	root.AddCommand(uninstallCommand(&s, env), doctorCommand(&s, env), &cobra.Command{
+	root.AddCommand(uninstallCommand(&s, env), untaintCommand(&s, env), doctorCommand(&s, env), &cobra.Command{
 		Use:   "version",
 		Short: "Print the version",
 		Args:  cobra.NoArgs,
@@ -90,6 +93,50 @@ func uninstallCommand(s *settings, env Environment) *cobra.Command {
 	return cmd
 }
 
+func untaintCommand(s *settings, env Environment) *cobra.Command {
+	var timeout time.Duration
+	cmd := &cobra.Command{
+		Use:   "untaint",
+		Short: "Take the start-up taint off every node",
+		Long: "Take the taint that --startup-taint names off every node of the cluster. The chart runs this in a Job\n" +
+			"once it is uninstalled or the taint is turned off. While the taint is on, it changes nothing.",
+		Args: cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			if err := s.resolve(cmd.Root().PersistentFlags(), env); err != nil {
+				return err
+			}
+			if err := s.checkForAgent(); err != nil {
+				return err
+			}
+			if s.taint.key == "" {
+				return remedy.New("--startup-taint (STARTUP_TAINT): it is empty", "name the taint's key, like "+taint.DefaultKey)
+			}
+			if timeout <= 0 {
+				return remedy.New(fmt.Sprintf("--timeout: %v is not positive", timeout), "write it like 90s")
+			}
+			kube.RouteLogs(slog.New(slog.DiscardHandler)) // the error has the failure that lasted
+			ctx, cancel := context.WithTimeout(cmd.Context(), timeout)
+			defer cancel()
+			out := cmd.OutOrStdout()
+			untainted, err := taint.Sweep(ctx, kube.New(s.install.Server, s.install.Credential), s.taint.key)
+			for _, node := range untainted {
+				fmt.Fprintln(out, "untainted node", node)
+			}
+			switch {
+			case errors.Is(err, taint.ErrInUse):
+				fmt.Fprintln(out, "nothing was changed:", err)
+			case err != nil:
+				return err
+			default:
+				fmt.Fprintln(out, "no node has the taint", s.taint.key)
+			}
+			return nil
+		},
+	}
+	cmd.Flags().DurationVar(&timeout, "timeout", 90*time.Second, "how long to keep trying")
+	return cmd
+}
+
 func doctorCommand(s *settings, env Environment) *cobra.Command {
 	var output string
 	cmd := &cobra.Command{
@@ -110,9 +157,11 @@ func doctorCommand(s *settings, env Environment) *cobra.Command {
 				return err
 			}
 			kube.RouteLogs(slog.New(slog.DiscardHandler)) // the report has every failure
-			report := doctor.Examine(cmd.Context(), doctor.Config{
+			config := doctor.Config{
 				NodeName: s.nodeName, ProcDir: s.procDir, Backend: s.backend, HealthPort: s.healthPort, Install: s.install, Repair: s.repair,
-			})
+			}
+			report := doctor.Examine(cmd.Context(), config)
+			report.CheckStartupTaint(cmd.Context(), config, s.taint.key)
 			return errors.Join(write(report, cmd.OutOrStdout()), report.Err())
 		},
 	}

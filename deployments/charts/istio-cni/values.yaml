@@ -50,6 +50,12 @@
 #   brokenPodLabelKey: cni.istio.io/uninitialized
 #   brokenPodLabelValue: "true"
 
+## Keep pods off a new node until its agent can capture them. Needs Kubernetes 1.30.
+# startupTaint:
+#   enabled: false
+##  Istio's key. With the cluster autoscaler, use startup-taint.cluster-autoscaler.kubernetes.io/istio-cni.
+#   key: cni.istio.io/not-ready
+
 ## all:debug, or a list such as cni-agent:warn,cni-plugin:debug. Empty: global.logging.level.
 # logging:
 #   level: ""

@@ -32,6 +32,8 @@ var (
 	Nodes      = corev1.SchemeGroupVersion.WithResource("nodes")
 	Events     = corev1.SchemeGroupVersion.WithResource("events")
 	DaemonSets = appsv1.SchemeGroupVersion.WithResource("daemonsets")
+	// ClusterRoles can only be listed, for their metadata, which spares the agent the types of RBAC.
+	ClusterRoles = schema.GroupVersionResource{Group: "rbac.authorization.k8s.io", Version: "v1", Resource: "clusterroles"}
 )
 
 func newScheme() *runtime.Scheme {
@@ -99,15 +101,31 @@ func (c *Client) Delete(ctx context.Context, target Target, preconditions metav1
 // PatchMetadata merges the fields that are set in metadata into an object's. A UID cannot be changed,
 // so a patch that includes one fails on a later object of the same name.
 func (c *Client) PatchMetadata(ctx context.Context, target Target, metadata metav1.ObjectMeta) error {
+	return c.patch(ctx, target, types.MergePatchType, metav1.PartialObjectMetadata{ObjectMeta: metadata})
+}
+
+// PatchStep is one operation of a JSON patch.
+type PatchStep struct {
+	Op    string `json:"op"`
+	Path  string `json:"path"`
+	Value any    `json:"value,omitempty"`
+}
+
+// Patch applies all of the steps to an object, or none if one fails.
+func (c *Client) Patch(ctx context.Context, target Target, steps []PatchStep) error {
+	return c.patch(ctx, target, types.JSONPatchType, steps)
+}
+
+func (c *Client) patch(ctx context.Context, target Target, kind types.PatchType, body any) error {
 	request, err := c.request(http.MethodPatch, target, requestTimeout)
 	if err != nil {
 		return err
 	}
-	patch, err := json.Marshal(metav1.PartialObjectMetadata{ObjectMeta: metadata})
+	patch, err := json.Marshal(body)
 	if err != nil {
 		return err
 	}
-	return describe(request.SetHeader("Content-Type", string(types.MergePatchType)).Body(patch).Do(ctx).Error())
+	return describe(request.SetHeader("Content-Type", string(kind)).Body(patch).Do(ctx).Error())
 }
 
 // request prepares a request that is tried once.

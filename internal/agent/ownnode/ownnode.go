@@ -30,6 +30,7 @@ type Watcher struct {
 	name      string
 	informer  *kube.Informer[Node]
 	forbidden chan struct{}
+	required  bool
 }
 
 // New returns a watcher of the named node, which Run starts.
@@ -52,9 +53,16 @@ func New(client *kube.Client, name string, log *slog.Logger) *Watcher {
 	return w
 }
 
-// Run watches until ctx ends. It returns early if the agent may not watch, so that an idle agent does
-// not keep asking. Neither case is an error.
+// Require makes Run keep asking however long it is refused, for a part that cannot work without the
+// node. Call it before Run.
+func (w *Watcher) Require() { w.required = true }
+
+// Run watches until ctx ends. Unless Require was called, it returns early if the agent may not watch, so
+// that an idle agent does not keep asking. Neither case is an error.
 func (w *Watcher) Run(ctx context.Context) error {
+	if w.required {
+		return w.informer.Run(ctx)
+	}
 	return w.informer.RunUnlessRefused(ctx, w.forbidden, forbiddenRetryWindow)
 }
 

@@ -42,10 +42,18 @@ type Server struct {
 	stop func() error
 }
 
+// Flags are further flags of the API server, by name.
+type Flags map[string]string
+
+// MutatingPolicies makes a server serve MutatingAdmissionPolicy, which Kubernetes 1.34 does only on request.
+func MutatingPolicies() Flags {
+	return Flags{"feature-gates": "MutatingAdmissionPolicy=true", "runtime-config": "admissionregistration.k8s.io/v1beta1=true"}
+}
+
 // Start runs a server for one test.
-func Start(t testing.TB) *Server {
+func Start(t testing.TB, flags ...Flags) *Server {
 	t.Helper()
-	s, err := start(programs(t))
+	s, err := start(programs(t), flags...)
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -122,7 +130,7 @@ func programs(t testing.TB) map[string]string {
 	return paths
 }
 
-func start(paths map[string]string) (_ *Server, err error) {
+func start(paths map[string]string, flags ...Flags) (_ *Server, err error) {
 	dir, err := os.MkdirTemp("", "testkube-")
 	if err != nil {
 		return nil, err
@@ -168,6 +176,11 @@ func start(paths map[string]string) (_ *Server, err error) {
 		Set("endpoint-reconciler-type", "none").
 		Set("service-cluster-ip-range", "203.0.113.0/24").
 		Set("shutdown-send-retry-after", "true") // or open watches hold up the stop for a minute
+	for _, set := range flags {
+		for name, value := range set {
+			env.ControlPlane.APIServer.Configure().Append(name, value)
+		}
+	}
 
 	// The death signal follows the thread that forked, so that thread is kept until the end.
 	started, done := make(chan error), make(chan struct{})

@@ -24,6 +24,9 @@ repair:
   initContainerName: istio-validation
   brokenPodLabelKey: cni.istio.io/uninitialized
   brokenPodLabelValue: "true"
+startupTaint:
+  enabled: false
+  key: cni.istio.io/not-ready
 logging:
   level: ""
 env: {}

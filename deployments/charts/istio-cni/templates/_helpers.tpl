@@ -66,6 +66,7 @@
         "REPAIR_BROKEN_POD_LABEL_VALUE" .repair.brokenPodLabelValue -}}
   {{- with .cniConfFileName }}{{ $_ := set $settings "CNI_CONF_NAME" . }}{{ end -}}
   {{- if .cniConfRename }}{{ $_ := set $settings "CNI_CONF_RENAME" true }}{{ end -}}
+  {{- with include "cni.taint.key" . }}{{ $_ := set $settings "STARTUP_TAINT" . }}{{ end -}}
   {{- include "cni.strings" (list $settings .env) -}}
 {{- end -}}
 

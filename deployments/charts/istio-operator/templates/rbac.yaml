@@ -31,10 +31,13 @@ rules:
   - {apiGroups: [rbac.authorization.k8s.io], resources: [clusterroles, clusterrolebindings, roles, rolebindings], verbs: {{ $manage }}}
   - {apiGroups: [networking.k8s.io], resources: [networkpolicies], verbs: {{ $manage }}}
   - {apiGroups: [k8s.cni.cncf.io], resources: [network-attachment-definitions], verbs: {{ $manage }}}
+  - apiGroups: [admissionregistration.k8s.io]
+    resources: [mutatingadmissionpolicies, mutatingadmissionpolicybindings, validatingadmissionpolicies, validatingadmissionpolicybindings]
+    verbs: {{ $manage }}
   # What the CNI's roles grant. Holding it spares the controller the verbs bind and escalate.
   - {apiGroups: [""], resources: [pods], verbs: [get, list, watch, delete]}
   - {apiGroups: [""], resources: [pods/status], verbs: [patch]}
-  - {apiGroups: [""], resources: [nodes], verbs: [get, list, watch]}
+  - {apiGroups: [""], resources: [nodes], verbs: [get, list, watch, patch]}
   - {apiGroups: [security.openshift.io], resources: [securitycontextconstraints], resourceNames: [privileged], verbs: [use]}
   {{- if .Values.manifests.volume }}
   # The other components. istiod's roles vary with the release, so they cannot be held in advance.
@@ -47,7 +50,7 @@ rules:
   - {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: {{ $manage }}}
   - {apiGroups: [apiextensions.k8s.io], resources: [customresourcedefinitions], verbs: [get, list, create, update, patch]}
   - apiGroups: [admissionregistration.k8s.io]
-    resources: [mutatingwebhookconfigurations, validatingwebhookconfigurations, validatingadmissionpolicies, validatingadmissionpolicybindings]
+    resources: [mutatingwebhookconfigurations, validatingwebhookconfigurations]
     verbs: {{ $manage }}
   - {apiGroups: [networking.istio.io, security.istio.io, telemetry.istio.io, extensions.istio.io], resources: ["*"], verbs: {{ $manage }}}
   {{- end }}
