@@ -140,6 +140,13 @@ func (c *Client) applyComponent(ctx context.Context, p *Plan, component render.C
 			crds = append(crds, it.stamped)
 		}
 	}
+	for _, it := range p.items[component.Name] {
+		if it.live != nil && taintKey(it.live) != "" && taintKey(it.live) != taintKey(it.stamped) {
+			if err := c.untaint(ctx, taintKey(it.live), true, p.options); err != nil {
+				return changes, err
+			}
+		}
+	}
 	return changes, c.awaitReady(ctx, component.Name, objects, p.options)
 }
 

@@ -1,6 +1,7 @@
 package cluster
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"slices"
@@ -9,6 +10,7 @@ import (
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime/schema"
+	"k8s.io/apimachinery/pkg/types"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 )
 
@@ -37,8 +39,8 @@ var (
 	crdKind            = kind("apiextensions.k8s.io", "v1", "CustomResourceDefinition")
 )
 
-// CNIKinds are the kinds that the CNI's chart can render. A cluster may lack Multus's.
-var CNIKinds = []schema.GroupVersionKind{
+// CNIKinds are the kinds that the CNI's chart can render. A cluster may lack Multus's, and the policies'.
+var CNIKinds = slices.Concat(taintingKinds, []schema.GroupVersionKind{
 	daemonSetKind, configMapKind, serviceAccountKind,
 	kind(rbacGroup, "v1", "ClusterRoleBinding"),
 	kind(rbacGroup, "v1", "ClusterRole"),
@@ -47,15 +49,13 @@ var CNIKinds = []schema.GroupVersionKind{
 	kind("", "v1", "ResourceQuota"),
 	kind("networking.k8s.io", "v1", "NetworkPolicy"),
 	kind("k8s.cni.cncf.io", "v1", "NetworkAttachmentDefinition"),
-}
+}, confiningKinds)
 
 // PrunableKinds is in the order of removal: webhooks before what serves them, and workloads before
 // what they run on. CRDs are absent, because deleting one deletes users' objects.
 var PrunableKinds = slices.Concat([]schema.GroupVersionKind{
 	kind(admissionGroup, "v1", "MutatingWebhookConfiguration"),
 	kind(admissionGroup, "v1", "ValidatingWebhookConfiguration"),
-	kind(admissionGroup, "v1", "ValidatingAdmissionPolicyBinding"),
-	kind(admissionGroup, "v1", "ValidatingAdmissionPolicy"),
 	kind("networking.istio.io", "v1alpha3", "EnvoyFilter"),
 	kind("autoscaling", "v2", "HorizontalPodAutoscaler"),
 	kind("policy", "v1", "PodDisruptionBudget"),
@@ -92,13 +92,18 @@ func (c *Client) list(ctx context.Context, kind schema.GroupVersionKind, options
 
 // inventory returns the objects of these kinds that belong to any component. What a workload made
 // from its template carries the label too, and is left out. With lenient, so are kinds outside the
-// CNI's that the caller may not list.
+// CNI's that the caller may not list. Only the start-up taint needs the right to list admission policies.
 func (c *Client) inventory(ctx context.Context, kinds []schema.GroupVersionKind, lenient bool) ([]*object, error) {
 	found := make([][]*object, len(kinds))
+	policyRefusals := make([]error, len(kinds))
 	var group errgroup.Group
 	for i, kind := range kinds {
 		group.Go(func() (err error) {
 			found[i], err = c.list(ctx, kind, client.HasLabels{ComponentLabel})
+			if apierrors.IsForbidden(err) && slices.Contains(slices.Concat(taintingKinds, confiningKinds), kind) {
+				policyRefusals[i] = err
+				return nil
+			}
 			if lenient && apierrors.IsForbidden(err) && !slices.Contains(CNIKinds, kind) {
 				return nil
 			}
@@ -108,7 +113,17 @@ func (c *Client) inventory(ctx context.Context, kinds []schema.GroupVersionKind,
 	if err := group.Wait(); err != nil {
 		return nil, err
 	}
-	return slices.DeleteFunc(slices.Concat(found...), func(o *object) bool { return metav1.GetControllerOf(o) != nil }), nil
+	var present []*object
+	seen := map[types.UID]bool{} // a kind that is served in two versions is listed twice
+	for _, o := range slices.Concat(found...) {
+		if refusal := cmp.Or(policyRefusals...); refusal != nil && taintKey(o) != "" {
+			return nil, refusal
+		}
+		if metav1.GetControllerOf(o) == nil && !seen[o.UID] {
+			present, seen[o.UID] = append(present, o), true
+		}
+	}
+	return present, nil
 }
 
 func isKind(o client.Object, kind schema.GroupVersionKind) bool {

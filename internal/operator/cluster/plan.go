@@ -159,6 +159,7 @@ func (p *Plan) stale() selection {
 	if i := slices.IndexFunc(pilot.Objects, needsCNI); i >= 0 {
 		s.newInjector = pilot.Objects[i]
 	}
+	s.unownedTaint = rendered[Ref{Kind: "ClusterRole", Name: "istio-cni"}]
 	judged[api.CNI] = judged[api.CNI] && p.followed == nil
 	s.covers = func(o *object) bool { return judged[componentOf(o)] && !rendered[refOf(o)] }
 	return s
@@ -249,13 +250,17 @@ func malformed(err error) bool {
 }
 
 // passesLater reports whether a dry run failed for want of something that the install brings: the
-// object's CRD, a role that it binds, or the istiod behind a webhook.
+// object's CRD, a role or a policy that it binds, or the istiod behind a webhook.
 func (p *Plan) passesLater(o *unstructured.Unstructured, err error) bool {
 	if meta.IsNoMatchError(err) {
 		return slices.ContainsFunc(p.install.Components.Objects(), func(crd *unstructured.Unstructured) bool {
 			defines, _, _ := unstructured.NestedString(crd.Object, "spec", "names", "kind")
 			return isKind(crd, crdKind) && defines == o.GetKind()
 		})
+	}
+	// The server reads a binding's policy to learn which parameters the caller must be allowed to see.
+	if apierrors.IsInvalid(err) && addsTaint(o) {
+		return strings.Contains(err.Error(), "unable to get policy")
 	}
 	return apierrors.IsNotFound(err) || apierrors.IsInternalError(err) && strings.Contains(err.Error(), "failed calling webhook")
 }

@@ -29,6 +29,9 @@ type selection struct {
 	covers  func(*object) bool
 	// unowned also selects covered objects that no install holds, such as Helm's.
 	unowned bool
+	// unownedTaint does so only for the start-up taint's objects. An adopted Helm release's would otherwise
+	// go on tainting new nodes for agents that no longer remove the taint.
+	unownedTaint bool
 	// cniStays is set when the leaving install goes on using the CNI, only without these objects.
 	cniStays bool
 	// rewritesPilot is set when the run applies the leaving install's istiod.
@@ -80,12 +83,13 @@ func (c *Client) planRemovals(ctx context.Context, present []*object, s selectio
 		if isCNI {
 			cniNextOwners = union(cniNextOwners, nextOwners)
 		}
-		selected := len(nextOwners) < len(users) || s.unowned && len(users) == 0
+		unowned := s.unowned || s.unownedTaint && isCNI && servesTaint(o)
+		selected := len(nextOwners) < len(users) || unowned && len(users) == 0
 		if !selected || !s.covers(o) || o.Labels[notPrunedLabel] == "true" {
 			continue
 		}
 		r := removal{object: o, leaving: s.leaving, nextOwners: nextOwners, keptFor: listUsers(nextOwners)}
-		if _, held := holderOf(o); !held && !s.unowned && len(nextOwners) == 0 {
+		if _, held := holderOf(o); !held && !unowned && len(nextOwners) == 0 {
 			r.keptFor = "the tool that last installed it"
 		}
 		if isCNI && s.force {
@@ -169,11 +173,13 @@ func (c *Client) remove(ctx context.Context, removals []removal, options Options
 }
 
 // removeComponent deletes the CNI's DaemonSet first, and the rest once its agents have stopped:
-// they need their RBAC to learn that this is an uninstall.
+// they need their RBAC to learn that this is an uninstall. The policy that taints new nodes goes with
+// the DaemonSet. The object that records the taint's key goes only once no node has the taint, so
+// that a run which was cut short can be repeated.
 func (c *Client) removeComponent(ctx context.Context, name api.ComponentName, removals []removal, options Options) (changes []Change, err error) {
-	pass := func(daemonSets bool) error {
+	pass := func(first bool) error {
 		for _, r := range removals {
-			if isKind(r.object, daemonSetKind) == daemonSets {
+			if (isKind(r.object, daemonSetKind) || addsTaint(r.object)) == first {
 				if err := c.release(ctx, r); err != nil {
 					return err
 				}
@@ -184,6 +190,14 @@ func (c *Client) removeComponent(ctx context.Context, name api.ComponentName, re
 	}
 	if err := pass(true); err != nil {
 		return changes, err
+	}
+	for _, r := range removals {
+		if key := taintKey(r.object); key != "" && r.keptFor == "" {
+			policyWent := slices.ContainsFunc(removals, func(r removal) bool { return addsTaint(r.object) })
+			if err := c.untaint(ctx, key, policyWent, options); err != nil {
+				return changes, err
+			}
+		}
 	}
 	for _, r := range removals {
 		if name == api.CNI && r.holdsAgents() {

@@ -114,7 +114,7 @@ func (c *Client) leftoversOfIstio(ctx context.Context, p *Plan) ([]Step, error) 
 	present, err := c.inventory(ctx, CNIKinds, false)
 	var steps []Step
 	for _, o := range present {
-		if componentOf(o) == api.CNI && len(usersOf(o)) == 0 && o.Labels[notPrunedLabel] != "true" && p.stale().covers(o) {
+		if componentOf(o) == api.CNI && len(usersOf(o)) == 0 && !servesTaint(o) && o.Labels[notPrunedLabel] != "true" && p.stale().covers(o) {
 			steps = append(steps, Step{
 				Description: fmt.Sprintf("delete %s, which only the earlier chart had", refOf(o)),
 				Run:         func(ctx context.Context) error { return c.delete(ctx, o) },

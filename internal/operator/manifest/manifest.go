@@ -79,15 +79,18 @@ func ParseRendered(name, text string) ([]*unstructured.Unstructured, error) {
 
 // rank puts what an object needs before it. Kinds not listed are 0.
 var rank = map[string]int{
-	"Namespace":                      -6,
-	"CustomResourceDefinition":       -5,
-	"ServiceAccount":                 -4,
-	"ClusterRole":                    -4,
-	"ClusterRoleBinding":             -3,
-	"ValidatingWebhookConfiguration": -2,
-	"ConfigMap":                      -1,
-	"HorizontalPodAutoscaler":        1,
-	"Service":                        2,
+	"Namespace":                -6,
+	"CustomResourceDefinition": -5,
+	"ServiceAccount":           -4,
+	"ClusterRole":              -4,
+	// The agent's right to patch nodes is confined before it is granted.
+	"ValidatingAdmissionPolicy":        -4,
+	"ValidatingAdmissionPolicyBinding": -4,
+	"ClusterRoleBinding":               -3,
+	"ValidatingWebhookConfiguration":   -2,
+	"ConfigMap":                        -1,
+	"HorizontalPodAutoscaler":          1,
+	"Service":                          2,
 }
 
 // Sort puts objects in the order in which they are applied.

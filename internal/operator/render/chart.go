@@ -145,10 +145,12 @@ func renderChart(ctx context.Context, c *chart.Chart, namespace string, values m
 			if object.GetName() == "" {
 				return nil, errors.New(name + " renders a " + object.GetKind() + " with no name")
 			}
-			// Istio's base chart can hold a CRD twice, as a file and as a template.
-			if !strings.HasPrefix(object.GetAnnotations()["helm.sh/hook"], "test") {
-				byID[object.GroupVersionKind().Group+"/"+manifest.ID(object)] = object
+			// These hooks are no part of an install. Package cluster does the job of the CNI's post-delete hook.
+			if hook := object.GetAnnotations()["helm.sh/hook"]; strings.HasPrefix(hook, "test") || hook == "post-delete" {
+				continue
 			}
+			// Istio's base chart can hold a CRD twice, as a file and as a template.
+			byID[object.GroupVersionKind().Group+"/"+manifest.ID(object)] = object
 		}
 	}
 	objects := slices.Collect(maps.Values(byID))

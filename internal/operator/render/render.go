@@ -153,6 +153,7 @@ func renderPart(ctx context.Context, cfg *config.Config, part config.Part, clust
 	}
 	// What a chart itself gets wrong is not the k8s block's to answer for.
 	sound := slices.DeleteFunc(slices.Clone(objects), func(object *unstructured.Unstructured) bool { return checkObject(object) != nil })
+	placement := taintedPlacement(objects)
 	if err := applySettings(cfg, part, objects); err != nil {
 		return nil, cfg.Problem(part.Path.Keys("k8s"), err)
 	}
@@ -168,6 +169,9 @@ func renderPart(ctx context.Context, cfg *config.Config, part config.Part, clust
 			}
 			return nil, cfg.Problem(at, fmt.Errorf("breaks %s: %w", strings.TrimSpace(object.GetKind()+" "+object.GetName()), err))
 		}
+	}
+	if err := followPlacement(ctx, cfg, part, cluster, objects, placement); err != nil {
+		return nil, cfg.Problem(part.Path.Keys("k8s"), fmt.Errorf("fit the start-up taint to the agent's nodes: %w", err))
 	}
 	return objects, nil
 }
