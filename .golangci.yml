@@ -1,7 +1,7 @@
 version: "2"
 run:
   timeout: 30m
-  build-tags: [e2e, soak, bench, compat]
+  build-tags: [e2e, soak, bench, compat, kernels]
 linters:
   default: standard
   enable:
