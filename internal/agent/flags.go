@@ -48,6 +48,7 @@ func (s *settings) addFlags(f *pflag.FlagSet) {
 	f.StringVar(&in.Entry.PodNamespace, "pod-namespace", "", "the agent's own namespace (default: the service account's)")
 	f.StringVar(&in.Entry.Backend, "capture-backend", "auto", "one of "+strings.Join(backends, ", "))
 	f.BoolVar(&in.Entry.NativeNftables, "native-nftables", false, "the same as --capture-backend=nftables")
+	f.StringVar(&in.Entry.ForceIptables, "force-iptables-binary", "", "use only this flavour of iptables, legacy or nft, unless the backend is nftables")
 	f.StringVar(&in.Entry.LookupTimeout, "pod-lookup-timeout", "", "how long the plugin keeps asking about a pod (default "+netconf.DefaultLookupTimeout.String()+")")
 
 	f.IntVar(&s.healthPort, "health-port", 8000, "the port of /healthz and /readyz")

@@ -87,10 +87,7 @@ func (s *settings) resolve(flags *pflag.FlagSet, env Environment) error {
 	hostname, _ := os.Hostname() // an empty name is refused below
 	s.podName = cmp.Or(env.get("POD_NAME"), hostname)
 	s.nodeName = cmp.Or(s.nodeName, env.get("NODE_NAME"), env.get("KUBERNETES_NODE_NAME"), hostname)
-	s.backend = netfilter.Backend(s.install.Entry.Backend)
-	if s.install.Entry.NativeNftables {
-		s.backend = netfilter.Nftables
-	}
+	s.backend, _ = s.install.Entry.ChosenBackend() // check names the bad setting
 
 	switch {
 	case s.flags.inPlace:
@@ -119,6 +116,7 @@ func (s *settings) resolveInstall(env Environment) {
 	}
 	in.Entry.ExcludeNamespaces = splitList(s.flags.excludeNamespaces)
 	in.Entry.Backend = cmp.Or(strings.ToLower(strings.TrimSpace(in.Entry.Backend)), "auto")
+	in.Entry.ForceIptables = strings.ToLower(strings.TrimSpace(in.Entry.ForceIptables))
 	if in.Entry.PodNamespace == "" {
 		namespace, _ := os.ReadFile(filepath.Join(accountDir, "namespace")) // absent outside a pod
 		in.Entry.PodNamespace = strings.TrimSpace(string(namespace))
@@ -149,6 +147,8 @@ func (s *settings) check() error {
 	require(s.healthPort > 0 && s.healthPort < 1<<16, "health-port", fmt.Sprintf("%d is not a port", s.healthPort), "write it like 8000")
 	_, err := in.Entry.Timeout()
 	require(err == nil, "pod-lookup-timeout", fmt.Sprintf("%q is not a positive duration", in.Entry.LookupTimeout), "write it like 10s")
+	_, err = netfilter.ParseFlavor(in.Entry.ForceIptables)
+	require(err == nil, "force-iptables-binary", fmt.Sprintf("%q is not a flavour of iptables", in.Entry.ForceIptables), "write legacy or nft")
 	_, err = labels.Parse(s.repairLabelSelector)
 	require(err == nil, "repair-label-selectors", fmt.Sprint(err), "write it like app=web,tier!=db")
 	_, err = fields.ParseSelector(s.repairFieldSelector)

@@ -51,6 +51,10 @@ func TestSettings(t *testing.T) {
 		"native nftables beats the backend": {[]string{"NATIVE_NFTABLES=true", "CAPTURE_BACKEND=iptables"}, func(s *settings) bool {
 			return s.backend == "nftables" && s.install.Entry.NativeNftables
 		}},
+		"a forced flavour reaches the plugin": {[]string{"FORCE_IPTABLES_BINARY= Legacy\n"}, func(s *settings) bool {
+			return s.backend == "iptables-legacy" && s.install.Entry.ForceIptables == "legacy"
+		}},
+		"nftables beats a forced flavour":      {[]string{"FORCE_IPTABLES_BINARY=nft", "CAPTURE_BACKEND=nftables"}, func(s *settings) bool { return s.backend == "nftables" }},
 		"a Service's variable is no setting":   {[]string{"MONITORING_PORT=tcp://203.0.113.9:80"}, func(s *settings) bool { return s.metricsPort == 15014 }},
 		"an empty node name is not every node": {[]string{"REPAIR_NODE_NAME=", "NODE_NAME=a"}, func(s *settings) bool { return s.nodeName == "a" }},
 		"Istio's other settings are accepted": {[]string{
@@ -72,6 +76,7 @@ func TestBadSettingsAreNamed(t *testing.T) {
 		"--istio-owned-cni-config":                                 "istioOwnedCNIConfig=false",
 		"KUBERNETES_SERVICE_HOST=":                                 "KUBERNETES_SERVICE_HOST",
 		"CAPTURE_BACKEND=ebpf":                                     "auto, iptables, nftables",
+		"FORCE_IPTABLES_BINARY=new":                                "(FORCE_IPTABLES_BINARY): \"new\" is not a flavour of iptables; write legacy or nft",
 		"CHAINED_CNI_PLUGIN=maybe":                                 "true or false",
 		"CNI_CONF_NAME=../a.conf":                                  "only the file's name",
 		"CNI_AGENT_RUN_DIR=run":                                    "absolute",

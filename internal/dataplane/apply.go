@@ -37,11 +37,19 @@ type Options struct {
 	// Backends are tried in order in a namespace with no rules, and none means netfilter.Auto. In any
 	// other namespace the existing rules decide, so that a pod never has two backends.
 	Backends []netfilter.Backend
+	// NodeWide says that Backends is a setting for all of a node's pods. A pod in a user namespace, which
+	// only nftables can capture, then gets that backend even if a flavour of iptables is named.
+	NodeWide bool
+	// Memory, if set, is consulted for the order of Backends, and told of those that cannot work on this node.
+	Memory   Memory
 	Existing Existing
+	// AwaitLoopbackPlugin is for a caller that the container runtime started, beside CNI's loopback plugin.
+	AwaitLoopbackPlugin bool
 
-	// ReadBack compares the rules that were just written, as Check does. A backend that turns out to have
-	// hooked nothing in is passed over. Rules that are hooked in stay, and Apply returns the error: the
-	// pod's validation may already have passed on them, and its application would start uncaptured.
+	// Every write is confirmed to be hooked in. ReadBack also compares each rule, as Check does, and is for
+	// a pod whose containers have started. Its validation may pass the moment that rules are hooked in, and its
+	// application would start uncaptured if they went again. So rules that read back wrongly stay, and Apply
+	// returns the error; and part of a backend's rules is removed only once another backend has written all.
 	ReadBack bool
 	// Probe is called in a namespace that had no rules, once a backend has written some. If it fails, they
 	// are removed and the backend is passed over. It is for temporary namespaces, where no pod relies on them.
@@ -55,6 +63,7 @@ type Result struct {
 	// HostChoice is true when Backend depended on the host alone: not on existing rules or a user namespace.
 	HostChoice bool
 	// PassedOver has the backends that were tried first, and why each failed. It is set with an error too.
+	// One that was put off because of the Memory is not among them, so a node's fault is not reported for every pod.
 	PassedOver Failures
 }
 
@@ -75,6 +84,10 @@ func (n *Namespace) Apply(ctx context.Context, wanted Wanted, options Options) (
 			result.Backend = backend
 		default:
 			result, err = update(ctx, want, backendsHolding(tables), options)
+			// Leftovers that nothing enters do not tie the pod to a backend that cannot be written.
+			if errors.Is(err, detect.ErrNotSeen) && !slices.ContainsFunc(tables, detect.Table.InUse) && !mayBeInUse(result.Backend) {
+				result, err = n.create(ctx, want, options)
+			}
 		}
 		return err
 	})
@@ -141,7 +154,7 @@ func complete(ctx context.Context, want State, backend netfilter.Backend) (chang
 		return routed, err
 	}
 	written, err := driver.Apply(ctx, rules)
-	return routed || written, explainMissingProgram(backend, err)
+	return routed || written, explainWrite(ctx, backend, want, err)
 }
 
 // replace adds what is new before it removes what is old, so that traffic is captured throughout.
@@ -152,7 +165,7 @@ func replace(ctx context.Context, want State, backend netfilter.Backend, holding
 	}
 	written, err := driverFor(backend, want.Policy).Reconcile(ctx, want.Rules())
 	if err != nil {
-		return routed || written, explainMissingProgram(backend, err)
+		return routed || written, explainWrite(ctx, backend, want, err)
 	}
 	others := slices.DeleteFunc(slices.Clone(holding), func(b netfilter.Backend) bool {
 		return driverFor(b, want.Policy) == driverFor(backend, want.Policy)

@@ -22,6 +22,7 @@ type driver interface {
 	Reconcile(context.Context, capture.Ruleset) (changed bool, err error)
 	Check(context.Context, capture.Ruleset) error
 	Read(context.Context) (capture.Ruleset, error)
+	Modules(capture.Ruleset) netfilter.Modules
 }
 
 func driverFor(backend netfilter.Backend, policy *netfilter.Policy) driver {
@@ -72,6 +73,22 @@ func hookedIn(tables detect.Tables, families []capture.Family, hooks []Hook) boo
 		}
 	}
 	return true
+}
+
+// explainWrite adds the cause and the remedy to a failure to change a pod's rules on the backend that holds them.
+func explainWrite(ctx context.Context, backend netfilter.Backend, want State, err error) error {
+	if err == nil {
+		return nil
+	}
+	err = nameMissingModules(ctx, err, backend, want.Policy, want.Rules())
+	if _, lacksModules := errors.AsType[MissingModules](err); lacksModules {
+		failures := Failures{{backend, err}}
+		return &remedy.Error{Cause: failures, Remedy: failures.Remedy()}
+	}
+	if errors.Is(err, detect.ErrNotSeen) {
+		return remedy.Wrap(Failure{backend, err}, "recreate the pod, so that it can be given another backend")
+	}
+	return explainMissingProgram(backend, err)
 }
 
 // explainMissingProgram adds the remedy for rules that are on a flavour of iptables that the host lacks.

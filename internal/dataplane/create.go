@@ -4,109 +4,166 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"os/exec"
 	"slices"
-	"strings"
 
 	"github.com/mesh-capture/istio-cni/internal/netfilter"
 	"github.com/mesh-capture/istio-cni/internal/netfilter/detect"
+	"github.com/mesh-capture/istio-cni/internal/netfilter/iptables"
+	"github.com/mesh-capture/istio-cni/internal/netfilter/nftables"
 	"github.com/mesh-capture/istio-cni/internal/remedy"
+	"github.com/mesh-capture/istio-cni/pkg/capture"
 )
-
-// Failure is why one backend could not capture a pod.
-type Failure struct {
-	Backend netfilter.Backend
-	Err     error
-}
-
-func (f Failure) Error() string {
-	return fmt.Sprintf("%s: %s", f.Backend, strings.ReplaceAll(f.Err.Error(), "\n", "; "))
-}
-
-func (f Failure) Unwrap() error { return f.Err }
-
-// Failures has one Failure for each backend that was tried, in order. As an error it is one line.
-type Failures []Failure
-
-// Strings returns the text of each.
-func (fs Failures) Strings() []string {
-	var texts []string
-	for _, f := range fs {
-		texts = append(texts, f.Error())
-	}
-	return texts
-}
-
-func (fs Failures) Error() string { return strings.Join(fs.Strings(), "; ") }
-
-func (fs Failures) Unwrap() []error {
-	var errs []error
-	for _, f := range fs {
-		errs = append(errs, f)
-	}
-	return errs
-}
-
-// Logger is the part of slog.Logger that Log needs. Naming that type would link its package into the plugin.
-type Logger interface {
-	Info(message string, attributes ...any)
-}
-
-// Log writes a line for each.
-func (fs Failures) Log(log Logger) {
-	for _, f := range fs {
-		log.Info("a backend was passed over", "backend", f.Backend, "reason", f.Err.Error())
-	}
-}
 
 var errUserNamespace = errors.New("the pod has its own user namespace, where iptables cannot match the proxy's UID from outside")
 
-// create captures a pod that has no rules, with the first backend that can.
+// create captures a pod that has no rules in use, with the first backend that can.
 func (n *Namespace) create(ctx context.Context, want State, options Options) (Result, error) {
 	userNamespace := n.inOtherUserNamespace()
-	backends, err := candidates(options.Backends, userNamespace)
+	backends, err := options.candidates(userNamespace)
 	if err != nil {
 		return Result{}, err
+	}
+	if options.AwaitLoopbackPlugin && len(want.LoopbackAddrs) > 0 {
+		awaitLoopbackPlugin(ctx, n.handle.Path())
 	}
 	// Routes come first: TPROXY rules drop connections without them.
 	if _, err := addRoutes(want); err != nil {
 		return Result{}, errors.Join(err, undoRoutes(want))
 	}
-	rules := want.Rules()
-	var failures Failures
-	for _, backend := range backends {
-		if userNamespace && backend.IsIptablesFlavor() {
-			failures = append(failures, Failure{backend, errUserNamespace})
+	c := creation{want: want, rules: want.Rules(), options: options}
+	for _, next := range c.order(backends) {
+		if userNamespace && next.backend.IsIptablesFlavor() {
+			c.failures = append(c.failures, Failure{next.backend, errUserNamespace})
 			continue
 		}
-		driver := driverFor(backend, want.Policy)
-		err := driver.Create(ctx, rules)
-		if err == nil && options.Probe != nil {
-			err = options.Probe(ctx)
+		captured, err := c.try(ctx, next)
+		if captured {
+			return Result{Backend: next.backend, Changed: true, HostChoice: !userNamespace, PassedOver: c.failures}, errors.Join(err, c.undoPostponed(ctx))
 		}
-		written := err == nil
-		if written && options.ReadBack {
-			err = readBack(ctx, want, backend)
+		if err != nil {
+			return Result{PassedOver: c.failures}, remedy.Wrap(fmt.Errorf("%w; %w", c.failures, err), "recreate the pod")
 		}
-		if err == nil || written && mayBeInUse(backend) {
-			return Result{Backend: backend, Changed: true, HostChoice: !userNamespace, PassedOver: failures}, err
-		}
-		// Some of its tables may have gone in, and must not stay beside the next backend's.
-		_, undoErr := driver.Reconcile(context.WithoutCancel(ctx), nil)
-		if undoErr != nil {
-			err = errors.Join(err, fmt.Errorf("undo it: %w", undoErr))
-		}
-		failures = append(failures, Failure{backend, err})
-		if undoErr != nil || ctx.Err() != nil {
+		if ctx.Err() != nil {
 			break
 		}
 	}
-	advice := "check that the kernel has netfilter's nat, redirect and owner modules (and tproxy for that mode)"
-	if !slices.Contains(backends, netfilter.Nftables) && errors.Is(failures, exec.ErrNotFound) {
-		advice = "install iptables, or use the nftables backend, which needs no program"
+	err = &remedy.Error{Cause: fmt.Errorf("no backend could install the rules: %w", c.failures), Remedy: c.failures.Remedy()}
+	if len(c.postponed) == 0 {
+		err = errors.Join(err, undoRoutes(want))
 	}
-	err = &remedy.Error{Cause: fmt.Errorf("no backend could install the rules: %w", failures), Remedy: advice}
-	return Result{PassedOver: failures}, errors.Join(err, undoRoutes(want))
+	return Result{PassedOver: c.failures}, err
+}
+
+// creation is the search for a backend that can capture one pod. Its methods run in the pod's namespace.
+type creation struct {
+	want     State
+	rules    capture.Ruleset
+	options  Options
+	failures Failures
+	// postponed are the attempts whose rules must stay until another backend has taken over.
+	postponed []attempt
+}
+
+// attempt is one backend's turn.
+type attempt struct {
+	backend netfilter.Backend
+	// remembered is set if the node expects it to fail.
+	remembered *record
+	// newTables are those that iptables' nft flavour makes in this attempt.
+	newTables []capture.TableID
+}
+
+// order puts the backends that the node expects to fail after the others.
+func (c *creation) order(backends []netfilter.Backend) []attempt {
+	var first, last []attempt
+	records := c.options.Memory.read()
+	for _, backend := range backends {
+		i := slices.IndexFunc(records, func(r record) bool { return r.Backend == backend && r.holdsFor(c.want, c.rules) })
+		if i < 0 {
+			first = append(first, attempt{backend: backend})
+		} else {
+			last = append(last, attempt{backend: backend, remembered: &records[i]})
+		}
+	}
+	return append(first, last...)
+}
+
+// try gives a backend its turn. If that fails, it notes why and removes what the backend wrote. An error
+// means that no other backend may be tried, since rules of this one are in use.
+func (c *creation) try(ctx context.Context, a attempt) (captured bool, err error) {
+	if a.remembered != nil && len(a.remembered.Modules) > 0 {
+		// Asking for just these costs a run of modprobe for each, where the whole attempt costs dozens.
+		modules := a.remembered.neededModules(c.want.Policy, c.rules)
+		if missing := missingModules(modules); len(missing) == len(modules) {
+			c.failures = append(c.failures, Failure{a.backend, missing})
+			return false, nil
+		}
+	}
+	err = c.write(ctx, &a)
+	if err == nil && c.options.Probe != nil {
+		err = c.options.Probe(ctx)
+	}
+	written := err == nil
+	if written && c.options.ReadBack {
+		err = readBack(ctx, c.want, a.backend)
+	}
+	if err == nil || written && mayBeInUse(a.backend) {
+		if a.remembered != nil {
+			c.options.Memory.forget(*a.remembered)
+		}
+		return true, err
+	}
+
+	failure := Failure{a.backend, err}
+	c.failures = append(c.failures, failure)
+	// The pod's validation may have passed on the part that went in, and its application be starting.
+	if c.options.ReadBack && errors.Is(err, detect.ErrNotSeen) && mayBeInUse(a.backend) {
+		c.postponed = append(c.postponed, a)
+	} else if err := c.undo(ctx, a); err != nil {
+		return false, err
+	}
+	if c.options.Memory != "" && a.remembered == nil {
+		if fault, ok := faultOfTheNode(ctx, failure, c.want.Families); ok {
+			c.options.Memory.add(fault)
+		}
+	}
+	return false, nil
+}
+
+func (c *creation) write(ctx context.Context, a *attempt) (err error) {
+	create := func() error { return driverFor(a.backend, c.want.Policy).Create(ctx, c.rules) }
+	switch {
+	case a.backend == netfilter.IptablesNFT:
+		a.newTables, _ = nftables.NewIptablesTables(c.rules) // without nf_tables, Create fails too
+	case a.backend == netfilter.IptablesLegacy && !iptables.LegacyIsLoaded(c.rules):
+		// A legacy table can never be taken out of a namespace, so the node's first try is not made in a pod.
+		_, err = elsewhere(create)
+	}
+	if err == nil {
+		err = create()
+	}
+	return nameMissingModules(ctx, err, a.backend, c.want.Policy, c.rules)
+}
+
+// undo removes what a failed attempt wrote. It fails only if some of that may still be in use.
+func (c *creation) undo(ctx context.Context, a attempt) error {
+	// Whole tables go first, since that needs no program, and the program is what has just failed.
+	err := nftables.DeleteIptablesTables(c.want.Policy, a.newTables)
+	if left, lookErr := detect.TakeSnapshot(a.backend, c.want.Policy); lookErr != nil || !left.IsEmpty() {
+		_, err = driverFor(a.backend, c.want.Policy).Reconcile(context.WithoutCancel(ctx), nil)
+	}
+	if err != nil && mayBeInUse(a.backend) {
+		return fmt.Errorf("remove what %s wrote: %w", a.backend, err)
+	}
+	return nil
+}
+
+func (c *creation) undoPostponed(ctx context.Context) error {
+	var errs []error
+	for _, a := range c.postponed {
+		errs = append(errs, c.undo(ctx, a))
+	}
+	return errors.Join(errs...)
 }
 
 // mayBeInUse is false only if the kernel shows that none of a backend's rules is hooked in.
@@ -115,9 +172,10 @@ func mayBeInUse(backend netfilter.Backend) bool {
 	return err != nil || slices.ContainsFunc(tables.On(backend), detect.Table.InUse)
 }
 
-// candidates turns settings into the backends to try. A pod in a user namespace needs nftables, and
-// gets it even under netfilter.Iptables. Only those who named a flavour are refused.
-func candidates(settings []netfilter.Backend, userNamespace bool) ([]netfilter.Backend, error) {
+// candidates turns the settings into the backends to try. A pod in a user namespace needs nftables, and
+// gets it even under netfilter.Iptables. Only those who named a flavour for this very pod are refused.
+func (o Options) candidates(userNamespace bool) ([]netfilter.Backend, error) {
+	settings := o.Backends
 	if len(settings) == 0 {
 		settings = []netfilter.Backend{netfilter.Auto}
 	}
@@ -128,7 +186,7 @@ func candidates(settings []netfilter.Backend, userNamespace bool) ([]netfilter.B
 	switch {
 	case !userNamespace || slices.Contains(backends, netfilter.Nftables):
 		return backends, nil
-	case slices.Contains(settings, netfilter.Iptables):
+	case o.NodeWide || slices.Contains(settings, netfilter.Iptables):
 		return append(backends, netfilter.Nftables), nil
 	}
 	return nil, remedy.Wrap(errUserNamespace, "use nftables, or let the backend be chosen")

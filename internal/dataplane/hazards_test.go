@@ -81,7 +81,7 @@ func TestABackendWhoseRulesAreNotConfirmedIsUndoneAndPassedOver(t *testing.T) {
 		options Options
 		reason  string
 	}{
-		"it succeeds and writes nothing": {"exit 0", Options{ReadBack: true}, "did not read back"},
+		"it succeeds and writes nothing": {"exit 0", Options{ReadBack: true}, "the kernel does not show it"},
 		"its rules fail the probe": {nft, Options{Probe: func(context.Context) error {
 			probeFailures--
 			if probeFailures >= 0 {
@@ -173,6 +173,10 @@ func TestAPodInAUserNamespaceGetsNftables(t *testing.T) {
 	if got, err := p.netns.Apply(t.Context(), Sidecar{Config: c}, Options{Backends: only(netfilter.Iptables)}); err != nil || got.Backend != netfilter.Nftables ||
 		!got.Changed || got.HostChoice || !errors.Is(got.PassedOver, errUserNamespace) {
 		t.Fatalf("got %+v, %v", got, err)
+	}
+	p.remove()
+	if got, err := p.netns.Apply(t.Context(), Sidecar{Config: c}, Options{Backends: only(netfilter.IptablesLegacy), NodeWide: true}); err != nil || got.Backend != netfilter.Nftables {
+		t.Fatalf("a flavour that is forced for the whole node gave %+v, %v", got, err)
 	}
 	for id, want := range map[uint32]string{hostID + 1000: testnet.Proxy, hostID + 1337: "peer", 1337: testnet.Proxy} {
 		call := p.Out(v4, 80)

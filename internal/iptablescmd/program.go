@@ -105,9 +105,9 @@ func (p *program) run(ctx context.Context) error {
 }
 
 func (p *program) backend() (netfilter.Backend, error) {
-	forced, ok := map[string]netfilter.Backend{"": netfilter.Auto, "nft": netfilter.IptablesNFT, "legacy": netfilter.IptablesLegacy}[strings.ToLower(strings.TrimSpace(p.flavor))]
-	if !ok {
-		return "", remedy.Wrap(fmt.Errorf("--force-iptables-binary: %q is not a flavour of iptables", p.flavor), "write legacy or nft")
+	forced, err := netfilter.ParseFlavor(p.flavor)
+	if err != nil {
+		return "", fmt.Errorf("--force-iptables-binary: %w", err)
 	}
 	if p.native {
 		return netfilter.Nftables, nil

@@ -40,6 +40,19 @@ func ParseBackend(text string) (Backend, error) {
 	return "", remedy.Wrap(fmt.Errorf("%q is not a backend", text), "write auto, iptables or nftables")
 }
 
+// ParseFlavor reads the value of FORCE_IPTABLES_BINARY. The empty string forces nothing, and gives Auto.
+func ParseFlavor(text string) (Backend, error) {
+	switch strings.ToLower(strings.TrimSpace(text)) {
+	case "":
+		return Auto, nil
+	case "nft":
+		return IptablesNFT, nil
+	case "legacy":
+		return IptablesLegacy, nil
+	}
+	return "", remedy.Wrap(fmt.Errorf("%q is not a flavour of iptables", text), "write legacy or nft")
+}
+
 // Candidates lists the backends that a setting allows, in the order to try them.
 func (b Backend) Candidates() []Backend {
 	switch b {

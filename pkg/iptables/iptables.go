@@ -24,7 +24,8 @@ const (
 	Legacy Flavor = "legacy"
 )
 
-// Backend runs one flavour's programs, found on PATH.
+// Backend runs one flavour's programs, found on PATH. It looks in the kernel after each write, and returns
+// an error if a program reported success but the rules are not hooked in.
 type Backend struct{ Flavor Flavor }
 
 func (b Backend) driver() iptables.Driver {

@@ -6,6 +6,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/mesh-capture/istio-cni/internal/netfilter/detect"
 	"github.com/mesh-capture/istio-cni/internal/testutil/testenv"
 	"github.com/mesh-capture/istio-cni/internal/testutil/testnet"
 	"github.com/mesh-capture/istio-cni/pkg/capture"
@@ -123,6 +124,24 @@ func TestRemoveTakesEveryJumpAndNothingElse(t *testing.T) {
 					t.Errorf("got %q, %v; want %q", left, err, want)
 				}
 			})
+		}
+	}
+}
+
+func TestAProgramThatSucceedsAndWritesNothingIsAnError(t *testing.T) {
+	rules, programs := testnet.Scenarios(t)["default"], t.TempDir()
+	if err := os.Symlink(testenv.Program(t, "true"), programs+"/iptables-nft-restore"); err != nil {
+		t.Fatal(err)
+	}
+	t.Setenv("PATH", programs)
+	b := Backend{NFT}
+	for name, write := range map[string]func() error{
+		"Create":    func() error { return b.Create(t.Context(), rules) },
+		"Apply":     func() error { _, err := b.Apply(t.Context(), rules); return err },
+		"Reconcile": func() error { _, err := b.Reconcile(t.Context(), rules); return err },
+	} {
+		if err := testnet.Empty(t).Do(write); !errors.Is(err, detect.ErrNotSeen) {
+			t.Errorf("%s gave %v", name, err)
 		}
 	}
 }

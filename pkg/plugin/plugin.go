@@ -73,16 +73,17 @@ func (c *call) capture(report *agentapi.Report) error {
 	if err != nil || !decision.Capture {
 		return err
 	}
-	backend, err := netfilter.ParseBackend(c.entry.Backend)
+	backend, err := c.entry.ChosenBackend()
 	if err != nil {
-		return coded{types.ErrInvalidNetworkConfig, fmt.Errorf("backend in the istio-cni entry: %w", err)}
-	}
-	if c.entry.NativeNftables {
-		backend = netfilter.Nftables
+		return coded{types.ErrInvalidNetworkConfig, err}
 	}
 	return c.inPod(func(ctx context.Context, netns *dataplane.Namespace) error {
-		// If the pod's settings have changed since an earlier ADD, it gets what it asks for now.
-		options := dataplane.Options{Backends: []netfilter.Backend{backend}, Existing: dataplane.ReplaceIfDifferent}
+		options := dataplane.Options{
+			Backends: []netfilter.Backend{backend}, NodeWide: true, Memory: dataplane.Memory(c.entry.BackendsPath()),
+			// If the pod's settings have changed since an earlier ADD, it gets what it asks for now.
+			Existing:            dataplane.ReplaceIfDifferent,
+			AwaitLoopbackPlugin: true,
+		}
 		applied, err := netns.Apply(ctx, wanted(decision), options)
 		report.Result, report.Backend, report.PassedOver = agentapi.Captured, string(applied.Backend), applied.PassedOver.Strings()
 		if applied.HostChoice {

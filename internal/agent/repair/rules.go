@@ -60,13 +60,16 @@ type backendChoice struct {
 	userNamespace        bool
 }
 
-// backends follows the plugin's reports, because this container's programs are not the host's, and the
-// plugin must be able to check what we write. Until there is one it prefers nftables, which needs no program.
+// backends obeys a setting that leaves no choice. Otherwise it follows the plugin's reports, because this
+// container's programs are not the host's, and the plugin must be able to check what we write. Until there
+// is a report it prefers nftables, which needs no program.
 func (c backendChoice) backends() []netfilter.Backend {
 	switch {
 	case c.configured == netfilter.Nftables, c.userNamespace:
 		return []netfilter.Backend{netfilter.Nftables}
-	case c.reported == netfilter.IptablesNFT, c.reported == netfilter.IptablesLegacy:
+	case c.configured.IsIptablesFlavor():
+		return []netfilter.Backend{c.configured}
+	case c.reported.IsIptablesFlavor():
 		return []netfilter.Backend{c.reported}
 	case c.configured == netfilter.Iptables:
 		return []netfilter.Backend{netfilter.Iptables}

@@ -18,6 +18,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/mesh-capture/istio-cni/internal/netfilter"
 	"github.com/mesh-capture/istio-cni/internal/remedy"
 )
 
@@ -34,6 +35,9 @@ const (
 	KubeconfigFile = "istio-cni-kubeconfig"
 	// LogFile is where the plugin writes its reports when the agent does not answer.
 	LogFile = "istio-cni.log"
+	// BackendsFile is where the plugin notes the backends that cannot work on this node. Its name starts like
+	// the log's so that the agent of any release ignores changes to it, and purges it.
+	BackendsFile = LogFile + ".backends"
 	// PodAnnotationsCapability makes the runtime send the pod's annotations.
 	PodAnnotationsCapability = "io.kubernetes.cri.pod-annotations"
 	// AgentPodPrefix starts the name of each of the agent's pods.
@@ -45,7 +49,7 @@ const (
 const DefaultLookupTimeout = 10 * time.Second
 
 // Entry is the plugin's block. It has the keys that Istio has used since 1.24, so that either plugin can
-// read the other's block during a changeover, and two of our own: backend and pod_lookup_timeout.
+// read the other's block during a changeover, and some of our own, from backend on.
 type Entry struct {
 	// CNIVersion appears only in a standalone file.
 	CNIVersion        string          `json:"cniVersion,omitempty"`
@@ -60,6 +64,8 @@ type Entry struct {
 	NativeNftables    bool            `json:"native_nftables"`
 	// Backend is auto (or empty), iptables or nftables. NativeNftables overrides it.
 	Backend string `json:"backend,omitempty"`
+	// ForceIptables is legacy or nft, to allow only that flavour of iptables. Choosing nftables overrides it.
+	ForceIptables string `json:"force_iptables_binary,omitempty"`
 	// LookupTimeout is a Go duration: how long ADD keeps asking about its pod.
 	LookupTimeout string `json:"pod_lookup_timeout,omitempty"`
 	// ReadBy appears only in a drop-in, and names the container runtime that is known to read it. The
@@ -107,6 +113,27 @@ func Parse(data []byte) (Entry, error) {
 	}
 	return e, nil
 }
+
+// ChosenBackend is the setting that the block's three keys about backends add up to.
+func (e Entry) ChosenBackend() (netfilter.Backend, error) {
+	backend, err := netfilter.ParseBackend(e.Backend)
+	if err != nil {
+		return "", fmt.Errorf("backend in the %s entry: %w", Type, err)
+	}
+	flavor, err := netfilter.ParseFlavor(e.ForceIptables)
+	switch {
+	case err != nil:
+		return "", fmt.Errorf("force_iptables_binary in the %s entry: %w", Type, err)
+	case e.NativeNftables, backend == netfilter.Nftables:
+		return netfilter.Nftables, nil
+	case flavor != netfilter.Auto:
+		return flavor, nil
+	}
+	return backend, nil
+}
+
+// BackendsPath is where the node's BackendsFile is.
+func (e Entry) BackendsPath() string { return filepath.Join(e.RunDir, BackendsFile) }
 
 // Timeout is LookupTimeout as a duration, or the default.
 func (e Entry) Timeout() (time.Duration, error) {

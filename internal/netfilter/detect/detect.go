@@ -31,17 +31,15 @@ type Tables []Table
 
 // Scan lists the tables. In a new namespace it costs one netlink request and two small reads.
 func Scan() (Tables, error) {
-	outlines, err := nfTablesOutlines()
+	outlines, err := listNfTables()
 	if err != nil {
-		return nil, fmt.Errorf("list the nf_tables chains: %w", err)
+		return nil, err
 	}
-	for _, family := range []capture.Family{capture.IPv4, capture.IPv6} {
-		legacy, err := legacyOutlines(family)
-		if err != nil {
-			return nil, fmt.Errorf("list the legacy %v tables: %w", family, err)
-		}
-		outlines = append(outlines, legacy...)
+	legacy, err := listLegacy()
+	if err != nil {
+		return nil, err
 	}
+	outlines = append(outlines, legacy...)
 	var tables Tables
 	for _, o := range outlines {
 		for _, policy := range o.policies(outlines) {
@@ -49,6 +47,25 @@ func Scan() (Tables, error) {
 		}
 	}
 	return tables, nil
+}
+
+func listNfTables() ([]outline, error) {
+	outlines, err := nfTablesOutlines()
+	if err != nil {
+		return nil, fmt.Errorf("list the nf_tables chains: %w", err)
+	}
+	return outlines, nil
+}
+
+func listLegacy() (outlines []outline, err error) {
+	for _, family := range []capture.Family{capture.IPv4, capture.IPv6} {
+		found, err := legacyOutlines(family)
+		if err != nil {
+			return nil, fmt.Errorf("list the legacy %v tables: %w", family, err)
+		}
+		outlines = append(outlines, found...)
+	}
+	return outlines, nil
 }
 
 // On returns the tables that one backend holds.
@@ -85,6 +102,8 @@ type outline struct {
 	chains []capture.ChainName
 	// entered lists, for each built-in chain, the chains that it jumps to and that have rules.
 	entered map[capture.ChainName][]capture.ChainName
+	// revision changes whenever the rules that are hooked in are replaced, and not as packets are counted.
+	revision uint64
 }
 
 // owners returns the policies that have a chain of this name.

@@ -3,6 +3,7 @@ package detect
 import (
 	"encoding/binary"
 	"errors"
+	"hash/fnv"
 	"io/fs"
 	"os"
 	"slices"
@@ -29,11 +30,13 @@ type legacyFamily struct {
 	domain, level int
 	// targetOffset is where an entry keeps the offset of its target; the offset of the next entry follows.
 	targetOffset int
+	// matchesOffset is where its matches start, after the counters.
+	matchesOffset int
 }
 
 var legacyFamilies = map[capture.Family]legacyFamily{
-	capture.IPv4: {"/proc/thread-self/net/ip_tables_names", unix.AF_INET, unix.SOL_IP, 88},
-	capture.IPv6: {"/proc/thread-self/net/ip6_tables_names", unix.AF_INET6, unix.SOL_IPV6, 140},
+	capture.IPv4: {"/proc/thread-self/net/ip_tables_names", unix.AF_INET, unix.SOL_IP, 88, 112},
+	capture.IPv6: {"/proc/thread-self/net/ip6_tables_names", unix.AF_INET6, unix.SOL_IPV6, 140, 168},
 }
 
 // legacyOutlines reads only the tables that the namespace already has, since asking for one creates it.
@@ -56,6 +59,7 @@ func legacyOutlines(family capture.Family) ([]outline, error) {
 			return nil, err
 		}
 		o.chains, o.entered = f.scan(info, entries)
+		o.revision = f.checksum(entries)
 		if slices.ContainsFunc(o.chains, isCaptureChain) {
 			outlines = append(outlines, o)
 		}
@@ -125,6 +129,17 @@ func (f legacyFamily) scan(info, entries []byte) (chains []capture.ChainName, en
 		}
 	}
 	return chains, entered
+}
+
+// checksum covers a table's entries without their counters.
+func (f legacyFamily) checksum(entries []byte) uint64 {
+	sum := fnv.New64a()
+	for at, next := 0, 0; at < len(entries); at = next {
+		next = at + int(binary.NativeEndian.Uint16(entries[at+f.targetOffset+2:]))
+		sum.Write(entries[at : at+f.targetOffset])
+		sum.Write(entries[at+f.matchesOffset : next])
+	}
+	return sum.Sum64()
 }
 
 func u32(b []byte, at int) int { return int(binary.NativeEndian.Uint32(b[at:])) }

@@ -2,8 +2,10 @@ package detect
 
 import (
 	"errors"
+	"math/bits"
 	"slices"
 	"strings"
+	"sync"
 
 	"github.com/google/nftables"
 	"github.com/google/nftables/expr"
@@ -39,6 +41,7 @@ func nfTablesOutlines() ([]outline, error) {
 		}
 		chainsOf[*chain.Table] = append(chainsOf[*chain.Table], chain)
 	}
+	dormant := sync.OnceValues(func() ([]nftables.Table, error) { return dormantTables(conn) })
 	var outlines []outline
 	for _, table := range tables {
 		for _, o := range recognize(table) {
@@ -48,13 +51,29 @@ func nfTablesOutlines() ([]outline, error) {
 			if o.owner == nil && !slices.ContainsFunc(o.chains, isCaptureChain) {
 				continue
 			}
-			if err := o.followHooks(conn, chainsOf[table]); err != nil {
+			switchedOff, err := dormant()
+			if err == nil && !slices.Contains(switchedOff, table) {
+				err = o.followHooks(conn, chainsOf[table])
+			}
+			if err != nil {
 				return nil, err
 			}
 			outlines = append(outlines, o)
 		}
 	}
 	return outlines, nil
+}
+
+// dormantTables lists the tables whose hooks are switched off, each by only its name and family, as a chain names it.
+func dormantTables(conn *nftables.Conn) (dormant []nftables.Table, err error) {
+	tables, err := conn.ListTables()
+	for _, t := range tables {
+		// The library reads the flags in the machine's byte order, which may not be the network's.
+		if (t.Flags|bits.ReverseBytes32(t.Flags))&unix.NFT_TABLE_F_DORMANT != 0 {
+			dormant = append(dormant, nftables.Table{Name: t.Name, Family: t.Family})
+		}
+	}
+	return dormant, err
 }
 
 // recognize starts an outline for each family that a table serves, if its name is one that can hold capture rules.
@@ -119,6 +138,9 @@ func (o *outline) followHooks(conn *nftables.Conn, chains []*nftables.Chain) err
 			}
 			if slices.ContainsFunc(inner, o.servesFamily) {
 				o.entered[hook] = append(o.entered[hook], o.chainName(target))
+			}
+			for _, rule := range inner { // a table's handles only grow
+				o.revision = max(o.revision, rule.Handle)
 			}
 		}
 	}

@@ -25,6 +25,9 @@ import (
 // iptables' tables are shared with other software, such as a VPN client in the pod. So a Driver never
 // flushes a table: it passes --noflush, keeps its rules in the policy's chains, and puts only jumps in
 // the built-in ones. Each table changes in one commit, but a run that fails may have changed earlier tables.
+//
+// A program's exit status is not taken as proof. After each write the Driver looks in the kernel, and
+// returns detect.ErrNotSeen if the result is not there.
 type Driver struct {
 	// Backend is netfilter.IptablesNFT or netfilter.IptablesLegacy.
 	Backend netfilter.Backend
@@ -38,6 +41,9 @@ func (d Driver) Create(ctx context.Context, rules capture.Ruleset) error {
 		tables := slices.DeleteFunc(slices.Clone(rules), func(t capture.Table) bool { return t.Family != family })
 		if len(tables) > 0 {
 			if err := d.restore(ctx, family, createScript(d.Policy, tables)); err != nil {
+				return err
+			}
+			if err := detect.Confirm(d.Backend, d.Policy, tables); err != nil {
 				return err
 			}
 		}
@@ -78,12 +84,22 @@ func (d Driver) readExclusively(ctx context.Context) (capture.Ruleset, error) {
 }
 
 func (d Driver) replace(ctx context.Context, id capture.TableID, live, want capture.Ruleset) error {
-	script := replaceScript(d.Policy, live.Table(id), want.Table(id))
-	err := d.restore(ctx, id.Family, script)
-	if deletesChains := bytes.Contains(script, []byte("\n-X ")); deletesChains {
-		return remedy.Wrap(err, "if a chain of other software's jumps to an ISTIO_ chain, delete that rule first")
+	before, err := detect.TakeSnapshot(d.Backend, d.Policy)
+	if err != nil {
+		return err
 	}
-	return err
+	script := replaceScript(d.Policy, live.Table(id), want.Table(id))
+	if err := d.restore(ctx, id.Family, script); err != nil {
+		if deletesChains := bytes.Contains(script, []byte("\n-X ")); deletesChains {
+			return remedy.Wrap(err, "if a chain of other software's jumps to an ISTIO_ chain, delete that rule first")
+		}
+		return err
+	}
+	after, err := detect.TakeSnapshot(d.Backend, d.Policy)
+	if err != nil {
+		return err
+	}
+	return after.ConfirmReplaced(before, want.Table(id))
 }
 
 func (d Driver) restore(ctx context.Context, family capture.Family, script []byte) error {

@@ -32,7 +32,15 @@ func (d Driver) Create(_ context.Context, rules capture.Ruleset) error {
 	for _, l := range layOut(d.Policy, rules) {
 		b.fill(l, netlink.Excl)
 	}
-	return b.commit()
+	return d.commit(&b, rules)
+}
+
+// commit also confirms that the rules are hooked in. The kernel accepts rules into a dormant table, for one.
+func (d Driver) commit(b *batch, written capture.Ruleset) error {
+	if err := b.commit(); err != nil {
+		return err
+	}
+	return detect.Confirm(netfilter.Nftables, d.Policy, written)
 }
 
 // Apply adds the tables that are missing. If others differ it changes nothing and returns a *capture.Mismatch.
@@ -96,5 +104,5 @@ func (d Driver) replace(_ context.Context, id capture.TableID, live, want captur
 	for _, l := range layOut(d.Policy, want) {
 		b.fill(l, 0)
 	}
-	return b.commit()
+	return d.commit(&b, want)
 }

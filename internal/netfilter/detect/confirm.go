@@ -1,0 +1,84 @@
+package detect
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+
+	"github.com/mesh-capture/istio-cni/internal/netfilter"
+	"github.com/mesh-capture/istio-cni/pkg/capture"
+)
+
+// ErrNotSeen is a write that reported success, but whose result the kernel does not show. iptables-restore
+// does that when SELinux has replaced its input with /dev/null.
+var ErrNotSeen = errors.New("the write reported success, but the kernel does not show it")
+
+// Snapshot is one policy's tables on one backend, at one moment. Drivers take one after each write, so
+// that success is reported only for rules that were seen.
+type Snapshot struct {
+	policy *netfilter.Policy
+	tables map[capture.TableID]outline
+}
+
+// TakeSnapshot asks only the part of the kernel that the backend uses.
+func TakeSnapshot(backend netfilter.Backend, policy *netfilter.Policy) (Snapshot, error) {
+	list := listNfTables
+	if backend == netfilter.IptablesLegacy {
+		list = listLegacy
+	}
+	outlines, err := list()
+	s := Snapshot{policy, map[capture.TableID]outline{}}
+	for _, o := range outlines {
+		if o.backend == backend && (o.owner == nil || o.owner == policy) {
+			s.tables[o.TableID] = o
+		}
+	}
+	return s, err
+}
+
+// IsEmpty reports whether the backend had no table with capture chains.
+func (s Snapshot) IsEmpty() bool { return len(s.tables) == 0 }
+
+// Confirm returns ErrNotSeen unless each of the tables has its chains, and is hooked in wherever its rules say.
+func Confirm(backend netfilter.Backend, policy *netfilter.Policy, written capture.Ruleset) error {
+	s, err := TakeSnapshot(backend, policy)
+	if err != nil {
+		return err
+	}
+	for _, want := range written {
+		if err := s.shows(want); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// ConfirmReplaced is Confirm for a table that was rewritten, or removed if want has no chains. The old
+// rules were hooked in too, so it also requires that the table has changed since the earlier Snapshot.
+func (s Snapshot) ConfirmReplaced(earlier Snapshot, want capture.Table) error {
+	now, before := s.tables[want.TableID], earlier.tables[want.TableID]
+	left := len(want.Chains) == 0 && slices.ContainsFunc(now.chains, s.policy.Owns)
+	if left || before.tableOf(s.policy).InUse() && now.revision == before.revision {
+		return fmt.Errorf("%w: the %v table still has its old rules", ErrNotSeen, want.TableID)
+	}
+	return s.shows(want)
+}
+
+func (s Snapshot) shows(want capture.Table) error {
+	live := s.tables[want.TableID].tableOf(s.policy)
+	entersRules := func(r capture.Rule) bool {
+		target, _ := want.Chain(r.Action.Chain)
+		return r.Action.Kind == capture.Jump && s.policy.Owns(target.Name) && len(target.Rules) > 0
+	}
+	for _, chain := range want.Chains {
+		switch {
+		case slices.Contains(s.policy.Hooks, chain.Name):
+			if slices.ContainsFunc(chain.Rules, entersRules) && !slices.Contains(live.Hooked, chain.Name) {
+				return fmt.Errorf("%w: nothing is hooked into %s in the %v table", ErrNotSeen, chain.Name, want.TableID)
+			}
+		case s.policy.Owns(chain.Name) && !slices.Contains(live.Chains, chain.Name):
+			return fmt.Errorf("%w: the %v table has no chain %s", ErrNotSeen, want.TableID, chain.Name)
+		}
+	}
+	return nil
+}
