@@ -46,8 +46,13 @@ func (c Config) Choose(dir Dir, runtime Runtime) Choice {
 	// CRI-O may also look for programs in directories that we do not see, so a file that seems to lack
 	// its programs is joined as well.
 	loadable := slices.DeleteFunc(others, func(f ConfFile) bool { return f.Kind == conflist.Damaged })
-	last := max(0, slices.IndexFunc(loadable, func(f ConfFile) bool { return f.hasPrograms }))
-	choice := Choice{Files: loadable[:min(last+1, len(loadable))]}
+	last := slices.IndexFunc(loadable, func(f ConfFile) bool {
+		return f.hasPrograms && (!f.OnlyDropIns || runtime.dropIns() != ignoresDropIns)
+	})
+	choice := Choice{Files: loadable}
+	if last >= 0 || !runtime.skipsDamagedFiles() {
+		choice.Files = loadable[:min(max(last, 0)+1, len(loadable))]
+	}
 	if first.Kind != conflist.Damaged {
 		return choice
 	}
@@ -56,8 +61,8 @@ func (c Config) Choose(dir Dir, runtime Runtime) Choice {
 	if !skipped || len(choice.Files) == 0 {
 		choice.Err = c.damaged(first)
 	} else {
-		choice.Warning = fmt.Sprintf("%s cannot be loaded (%v), so CRI-O and cri-dockerd use %s and containerd starts no pod; fix or remove it",
-			c.hostPath(first.Name), first.Err, choice.Files[len(choice.Files)-1].Name)
+		choice.Warning = fmt.Sprintf("%s cannot be loaded (%v), so CRI-O and cri-dockerd go on to %s and containerd starts no pod; fix or remove it",
+			c.hostPath(first.Name), first.Err, choice.Files[0].Name)
 	}
 	return choice
 }

@@ -6,11 +6,12 @@ import (
 	"testing"
 )
 
+const lacksProgram = `{"cniVersion":"1.0.0","name":"first","plugins":[{"type":"gone"}]}`
+
 func TestTheFileThatEachRuntimeUsesIsJoined(t *testing.T) {
 	const (
-		lacksProgram = `{"cniVersion":"1.0.0","name":"first","plugins":[{"type":"gone"}]}`
-		halfWritten  = `{"cniVersion":"1.0.0","na`
-		nameless     = `{"plugins":[{"type":"ptp"}]}`
+		halfWritten = `{"cniVersion":"1.0.0","na`
+		nameless    = `{"plugins":[{"type":"ptp"}]}`
 	)
 	for _, tc := range []struct {
 		name, first               string
@@ -42,6 +43,33 @@ func TestTheFileThatEachRuntimeUsesIsJoined(t *testing.T) {
 			n.uninstall()
 			n.unchangedSince(before)
 		})
+	}
+}
+
+func TestTheNextFileIsJoinedWheneverCRIOMayPassOverTheFirst(t *testing.T) {
+	othersDropIn := func(text string) func(*node) {
+		return func(n *node) {
+			n.writeListOfOnlyDropIns()
+			n.write(n.conf(primaryFile), listNamed("a"))
+			n.write(n.conf("a/50-x.conf"), text)
+		}
+	}
+	for name, tc := range map[string]struct {
+		known   Surroundings
+		prepare func(*node)
+	}{
+		"the programs are in another directory": {oldCRIO, func(n *node) { n.write(n.conf(primaryFile), lacksProgram) }},
+		"a drop-in lacks its program":           {newCRIO, othersDropIn(`{"type":"gone"}`)},
+		"a drop-in is damaged":                  {newCRIO, othersDropIn(`{`)},
+		"it reads no drop-ins":                  {oldCRIO, (*node).writeListOfOnlyDropIns},
+	} {
+		n := newNode(t, "")
+		tc.prepare(n)
+		n.write(n.conf("20-b.conflist"), listNamed("b"))
+		n.must(n.installerOn(tc.known).Sync().Err)
+		if got := n.listIn("20-b.conflist"); !strings.Contains(got, " istio-cni") {
+			t.Errorf("%s: the next network is %q", name, got)
+		}
 	}
 }
 

@@ -25,7 +25,7 @@ type ConfFile struct {
 	Parked bool
 	// linked is whether its name is a symbolic link.
 	linked bool
-	// hasPrograms is whether BinDir holds each of its Plugins.
+	// hasPrograms is whether BinDir holds each of its Plugins, and those of other programs' drop-ins.
 	hasPrograms bool
 }
 
@@ -86,10 +86,13 @@ func (fc *fileCache) readDir() (Dir, error) {
 
 // complete adds what a file's own text does not say.
 func (fc *fileCache) complete(f ConfFile) ConfFile {
+	var dropIns []string
+	dropInsLoad := true
+	if f.TakesDropIns {
+		dropIns, dropInsLoad = fc.othersDropIns(f.Network)
+	}
 	if f.OnlyDropIns && f.Kind == conflist.List {
-		if f.TakesDropIns {
-			f.Plugins = fc.othersDropIns(f.Network)
-		}
+		f.Plugins = dropIns
 		if len(f.Plugins) == 0 {
 			f.Kind, f.Err = conflist.Damaged, errors.New("it lists no plugins, and has no drop-ins")
 		}
@@ -100,7 +103,7 @@ func (fc *fileCache) complete(f ConfFile) ConfFile {
 		f.TakesDropIns = errors.Is(err, fs.ErrNotExist) || err == nil && info.IsDir()
 		fc.note(f.TakesDropIns)
 	}
-	f.hasPrograms = !slices.ContainsFunc(f.Plugins, func(program string) bool { return !fc.hasProgram(program) })
+	f.hasPrograms = dropInsLoad && !slices.ContainsFunc(slices.Concat(f.Plugins, dropIns), func(program string) bool { return !fc.hasProgram(program) })
 	return f
 }
 
@@ -123,7 +126,9 @@ func (d Dir) named(name string) (ConfFile, bool) {
 
 // originalOf returns the file whose sibling has, or would have, a name.
 func (d Dir) originalOf(sibling string) (ConfFile, bool) {
-	return find(d.Files, func(f ConfFile) bool { return conflist.SiblingName(f.Name) == sibling })
+	return find(d.Files, func(f ConfFile) bool {
+		return conflist.SiblingName(f.Name) == sibling && f.Name != conflist.ListName(f.Name)
+	})
 }
 
 // reachesBelowTop reports whether anything of ours lies where runtimes do not watch for changes.

@@ -46,17 +46,18 @@ func (fc *fileCache) readDropIn(folder string) (d DropIn, found bool) {
 	return d, isOwnFolder(filepath.Join(fc.config.ConfDir, folder))
 }
 
-// othersDropIns returns the types of the plugins that other programs have put in a network's folder.
-func (fc *fileCache) othersDropIns(network string) []string {
+// othersDropIns returns the types of the plugins that other programs have put in a network's folder,
+// and whether all of those files load.
+func (fc *fileCache) othersDropIns(network string) (types []string, load bool) {
 	paths, _ := libcni.ConfFiles(filepath.Join(fc.config.ConfDir, network), []string{".conf"}) // then there are none
-	var types []string
+	load = true
 	for _, path := range paths {
 		if name := filepath.Base(path); name != conflist.DropInName {
 			f, _ := fc.read(filepath.Join(network, name), name)
-			types = append(types, f.Plugins...)
+			types, load = append(types, f.Plugins...), load && f.Kind != conflist.Damaged
 		}
 	}
-	return types
+	return types, load
 }
 
 func isOwnFolder(path string) bool {

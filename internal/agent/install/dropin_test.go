@@ -27,6 +27,13 @@ func newListNode(t *testing.T) *node {
 	return n
 }
 
+func (n *node) writeListOfOnlyDropIns() {
+	n.write(n.BinDir+"/ptp", "")
+	n.write(n.conf(primaryFile), `{"cniVersion":"1.0.0","name":"a"}`)
+	n.must(os.Mkdir(n.conf("a"), 0o755))
+	n.write(n.conf("a/10-ptp.conf"), `{"type":"ptp"}`)
+}
+
 func TestEveryRealListGetsADropInAndIsNotEdited(t *testing.T) {
 	shapes, err := os.ReadDir("testdata/net.d")
 	if err != nil {
@@ -148,13 +155,24 @@ func TestAListOfOnlyDropIns(t *testing.T) {
 	n.write(n.conf(primaryFile), `{"cniVersion":"1.0.0","name":"a"}`)
 	wantError(t, n.installer().Sync().Err, primaryFile, "has no drop-ins")
 
-	n.must(os.Mkdir(n.conf("a"), 0o755))
-	n.write(n.conf("a/10-ptp.conf"), `{"type":"ptp"}`)
+	n.writeListOfOnlyDropIns()
 	before := n.snapshot()
 	n.sync(n.installerOn(Surroundings{Watch: WatchRefused}), FormDropIn)
 	n.wantLoaded(n.loadedWithDropIns(), byDropIn)
 	n.uninstall()
 	n.unchangedSince(before)
+}
+
+func TestOurDropInDoesNotMakeANetworkOfAnEmptyList(t *testing.T) {
+	n := newNode(t, "")
+	n.writeListOfOnlyDropIns()
+	n.write(n.conf("20-b.conflist"), listNamed("b"))
+	in := n.installerOn(newCRIO)
+	n.sync(in, FormDropIn)
+	n.must(os.Remove(n.conf("a/10-ptp.conf")))
+	n.sync(in, FormDropIn)
+	n.wantLoaded(n.listIn(primaryFile), "no plugin configs found")
+	n.wantLoaded(n.listIn("20-b.conflist"), "b 1.0.0: ptp istio-cni-dropin")
 }
 
 func TestListsThatCannotTakeADropInAreSpliced(t *testing.T) {

@@ -2,11 +2,13 @@ package install
 
 import (
 	"errors"
+	"fmt"
 	"path/filepath"
 	"slices"
 	"time"
 
 	"github.com/mesh-capture/istio-cni/internal/cni/conflist"
+	"github.com/mesh-capture/istio-cni/internal/remedy"
 )
 
 // reloadTime is how long the runtime is given to load a new block before the drop-in that it replaces goes.
@@ -28,16 +30,28 @@ const (
 )
 
 // HandOver brings the node to the form that a successor knows, with no moment in which the runtime would
-// leave the plugin out. If that form cannot be written, the present one stays. It calls done for each file
-// that it changes. The caller holds the Lock.
+// leave the plugin out. If a write of that form fails, the present one stays. If the successor cannot join
+// this node's network at all, our files go nonetheless, since nobody would ever update or remove them, and
+// the error says so. It calls done for each file that it changes. The caller holds the Lock.
 func HandOver(c Config, to Successor, done func(what string)) error {
 	if to == SuccessorCurrent || !c.Chained {
 		return nil
 	}
-	c.RenameSingle = false
 	removeTempFiles(c)
+	var beyondSuccessor error
 	wrote := false
-	err := c.applyAll(func(dir Dir) []change { return c.successorsForm(dir, to) }, func(what string) {
+	err := c.applyAll(func(dir Dir) (changes []change) {
+		// A parked file that is out of date must not come back once the one that replaced it is converted.
+		for _, name := range dir.outdated {
+			changes = append(changes, deletion(name))
+		}
+		beyondSuccessor = nil
+		for _, f := range c.successorsFiles(dir, to) {
+			form, err := c.successorsForm(dir, f, to)
+			changes, beyondSuccessor = append(changes, form...), errors.Join(beyondSuccessor, err)
+		}
+		return changes
+	}, func(what string) {
 		wrote = true
 		done(what)
 	})
@@ -48,60 +62,79 @@ func HandOver(c Config, to Successor, done func(what string)) error {
 	if wrote {
 		time.Sleep(reloadTime)
 	}
-	return c.applyAll(func(dir Dir) []change { return c.unknownTo(dir, to) }, done)
+	return errors.Join(c.applyAll(func(dir Dir) []change { return c.unknownTo(dir, to) }, done), beyondSuccessor)
 }
 
-// successorsFile is the one that either older agent joins: the named one, or else the first by name.
-func (c Config) successorsFile(dir Dir) (ConfFile, bool) {
-	if c.ConfName != "" {
-		if named, found := dir.named(c.ConfName); found {
-			return named, named.Kind != conflist.Damaged
+// successorsFiles returns the files that hold the plugin's block after the handover. Istio's agent looks
+// after only the first that loads. Release 0.1.0 uninstalls from all, so any that has a drop-in gets a block.
+func (c Config) successorsFiles(dir Dir, to Successor) []ConfFile {
+	loadable := slices.DeleteFunc(dir.Others(), func(f ConfFile) bool { return f.Kind == conflist.Damaged })
+	if named, found := dir.named(c.ConfName); c.ConfName != "" && found && named.Kind != conflist.Damaged {
+		loadable = []ConfFile{named}
+	}
+	var files []ConfFile
+	for i, f := range loadable {
+		_, hasDropIn := dir.DropIn(f.Network)
+		if i == 0 || to == SuccessorInline && hasDropIn && f.Kind == conflist.List && !f.OnlyDropIns {
+			files = append(files, f)
 		}
 	}
-	first, found := find(dir.Others(), func(ConfFile) bool { return true })
-	return first, found && first.Kind != conflist.Damaged
+	return files
 }
 
-// successorsForm returns the changes that put the plugin's block where the successor will look for it.
-func (c Config) successorsForm(dir Dir, to Successor) []change {
-	f, found := c.successorsFile(dir)
+// successorsForm returns the changes that put the plugin's block in a file's network as the successor
+// would, or says why that cannot be done.
+func (c Config) successorsForm(dir Dir, f ConfFile, to Successor) ([]change, error) {
+	cannot := func(why string) ([]change, error) {
+		return nil, remedy.Wrap(fmt.Errorf("new pods may not be captured, because %s %s", c.hostPath(f.Name), why),
+			"check that the next agent turns ready, and go back to this release if it does not")
+	}
 	switch {
-	case !found:
-		return nil
+	case f.OnlyDropIns:
+		return cannot("has only drop-in plugins, which older agents cannot join")
+	case f.Kind == conflist.List && len(f.Entries) > 0 && f.Multus == nil:
+		return nil, nil // the block may be the successor's already
 	case f.Kind == conflist.List:
-		if len(f.Entries) > 0 && f.Multus == nil {
-			return nil // it may be the successor's already
-		}
 		after, err := conflist.Insert(dir.original(f), c.Entry)
 		if err != nil {
-			return nil // the list has only drop-ins, which no older agent can join
+			return nil, err
 		}
-		return edit(f, after, "put the entry in")
-	case to != SuccessorIstio:
-		return nil // a single plugin has its sibling, and release 0.1.0 does not work behind Multus
+		return edit(f, after, "put the entry in"), nil
+	case to == SuccessorInline && f.Kind == conflist.Multus:
+		return cannot("is Multus's, which release 0.1.0 cannot chain behind")
+	case to == SuccessorInline && !c.RenameSingle:
+		return nil, nil // its sibling stays
 	}
 	// Istio's agent replaces a single plugin's file with a list. If that were left to it, pods would go
-	// uncaptured from the removal of our copy until it had started.
+	// uncaptured from the removal of our copy until it had started. That form is also the only one that
+	// release 0.1.0 can keep on a node that must not have both a file and its copy.
 	name := conflist.ListName(f.Name)
 	list, err := conflist.Convert(dir.original(f), c.Entry)
-	if taken, exists := dir.File(name); err != nil || exists && taken.Network != f.Network {
-		return nil
+	if err != nil {
+		return nil, err
+	}
+	if taken, exists := dir.File(name); exists && len(taken.Entries) == 0 {
+		return cannot("cannot be made into " + name + ", which is another program's")
 	}
 	replaced := f.Name
 	if f.Parked {
 		replaced += parkedSuffix
 	}
-	return []change{{action: create, name: name, path: filepath.Join(c.ConfDir, name), after: list, description: "wrote"}, deletion(replaced)}
+	return []change{{action: create, name: name, path: filepath.Join(c.ConfDir, name), after: list, description: "wrote"}, deletion(replaced)}, nil
 }
 
 // unknownTo returns the changes that remove what the successor would neither update nor uninstall.
 func (c Config) unknownTo(dir Dir, to Successor) []change {
-	joined, _ := c.successorsFile(dir)
+	joined := c.successorsFiles(dir, to)
 	return slices.DeleteFunc(dir.removals(), func(ch change) bool {
 		f, _ := dir.File(ch.name)
-		if ch.action == splice && f.Kind == conflist.List && f.Name == joined.Name {
-			return true
+		switch {
+		case ch.action == splice && f.Kind == conflist.List:
+			return to == SuccessorInline && f.Multus == nil || slices.ContainsFunc(joined, func(j ConfFile) bool { return j.Name == f.Name })
+		case ch.action == discard && f.Kind == conflist.Sibling:
+			_, hasOriginal := dir.originalOf(ch.name)
+			return to == SuccessorInline && hasOriginal
 		}
-		return to == SuccessorInline && (ch.action == splice && f.Multus == nil || ch.action == discard && f.Ours())
+		return false
 	})
 }

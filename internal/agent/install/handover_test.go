@@ -33,7 +33,7 @@ func TestHandingOver(t *testing.T) {
 		"a spare block, to Istio":             {twoLists, SuccessorIstio, byBlock, "10-a.conflist* 20-b.conflist"},
 		"a copy, to the last release":         {single, SuccessorInline, singleJoined, "10-a-istio-cni.conflist* 10-a.conf"},
 		"a copy, to Istio":                    {single, SuccessorIstio, singleJoined, "10-a.conflist*"},
-		"a renamed file, to the last release": {renamed, SuccessorInline, singleJoined, "10-a-istio-cni.conflist* 10-a.conf"},
+		"a renamed file, to the last release": {renamed, SuccessorInline, singleJoined, "10-a.conflist*"},
 		"a renamed file, to Istio":            {renamed, SuccessorIstio, singleJoined, "10-a.conflist*"},
 		"Multus, to Istio":                    {behindMultus, SuccessorIstio, "multus-cni-network : multus istio-cni", "00-multus.conflist* 10-a.conflist"},
 	} {
@@ -69,9 +69,55 @@ func TestHandingOverFromMultusLeavesTheLastReleaseOnlyWhatItCanRemove(t *testing
 	n.startThinMultus()
 	multus := read(n.conf(multusFile))
 	n.sync(n.installerOn(containerd2), FormMultus)
-	n.must(HandOver(n.Config, SuccessorInline, func(string) {}))
+	wantError(t, HandOver(n.Config, SuccessorInline, func(string) {}), "may not be captured", "Multus")
 	n.wantLoaded(read(n.conf(multusFile)), multus)
 	if _, err := os.Lstat(n.conf("a")); err == nil {
 		t.Error("the drop-in is left")
+	}
+}
+
+func TestHandingOverKeepsThePluginInTheFileThatCRIOUses(t *testing.T) {
+	t.Parallel()
+	for _, to := range []Successor{SuccessorInline, SuccessorIstio} {
+		n := newListNode(t)
+		n.write(n.conf("05-x.conf"), listNamed("x"))
+		n.sync(n.installerOn(newCRIO), FormDropIn)
+		n.must(HandOver(n.Config, to, func(string) {}))
+		n.wantLoaded(n.listIn(primaryFile), byBlock)
+	}
+	n := newListNode(t)
+	n.write(n.BinDir+"/ptp", "")
+	n.write(n.conf("05-x.conflist"), lacksProgram)
+	n.sync(n.installerOn(newCRIO), FormDropIn)
+	n.must(HandOver(n.Config, SuccessorInline, func(string) {}))
+	n.wantLoaded(n.listIn(primaryFile), byBlock)
+}
+
+func TestHandingOverTakesTheOwnersLatestFile(t *testing.T) {
+	t.Parallel()
+	n := newNode(t, "")
+	n.RenameSingle = true
+	n.write(n.conf(singleFile), aSingle)
+	n.sync(n.installerOn(containerd2), FormCopy)
+	n.write(n.conf(singleFile), strings.Replace(aSingle, "bridge", "ptp", 1))
+	n.must(HandOver(n.Config, SuccessorIstio, func(string) {}))
+	n.wantLoaded(n.loaded(), "a 0.4.0: ptp istio-cni")
+}
+
+func TestHandingOverSaysWhatTheSuccessorCannotJoin(t *testing.T) {
+	t.Parallel()
+	for why, prepare := range map[string]func(*node){
+		"only drop-in plugins": (*node).writeListOfOnlyDropIns,
+		"another program's": func(n *node) {
+			n.write(n.conf(singleFile), aSingle)
+			n.write(n.conf(primaryFile), listNamed("a"))
+		},
+	} {
+		n := newNode(t, "")
+		prepare(n)
+		before := n.snapshot()
+		n.must(n.installerOn(containerd2).Sync().Err)
+		wantError(t, HandOver(n.Config, SuccessorIstio, func(string) {}), "may not be captured", why)
+		n.unchangedSince(before)
 	}
 }

@@ -126,6 +126,14 @@ func TestAListThatHoldsMultusIsChainedAfterIt(t *testing.T) {
 	}
 }
 
+func TestThePluginStaysWhileMultusHasRemovedItsList(t *testing.T) {
+	n := newListNode(t)
+	n.write(n.conf("00-multus.conflist"), `{"cniVersion":"1.0.0","name":"m","plugins":[{"type":"multus","delegates":[`+listNamed("a")+`]}]}`)
+	n.sync(n.installerOn(containerd2), FormDropIn)
+	n.must(os.Remove(n.conf("00-multus.conflist")))
+	n.wantLoaded(n.loadedWithDropIns(), byDropIn)
+}
+
 func TestANetworkOutOfReachIsNotTakenForANamesake(t *testing.T) {
 	n := newNode(t, "openshift-multus")
 	n.write(n.conf("10-ovn-kubernetes.conf"), aSingle)

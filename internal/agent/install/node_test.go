@@ -75,6 +75,7 @@ func (n *node) installer() *Installer { return New(n.Config, slog.New(slog.Disca
 var (
 	containerd1 = Surroundings{Runtime: "containerd://1.7.27", Watch: WatchOpen}
 	containerd2 = Surroundings{Runtime: "containerd://2.1.4", Watch: WatchOpen}
+	newCRIO     = Surroundings{Runtime: "cri-o://1.35.0", Watch: WatchOpen}
 	oldCRIO     = Surroundings{Runtime: "cri-o://1.32.5", Watch: WatchOpen}
 )
 
@@ -163,6 +164,11 @@ func (n *node) loadedWithDropIns() string {
 		return n.loaded()
 	}
 	return describeList(libcni.NetworkConfFromFile(names[0]))
+}
+
+// listIn describes the network of one list, with its drop-ins.
+func (n *node) listIn(name string) string {
+	return describeList(libcni.NetworkConfFromFile(n.conf(name)))
 }
 
 func (n *node) wantLoaded(got, want string) {

@@ -53,12 +53,14 @@ type planner struct {
 	Config
 	situation
 	dir Dir
-	// inUse has the names of the files of ours that the plan has dealt with, and of those that it keeps parked.
+	// inUse has the names of the files of ours that the plan keeps.
 	inUse map[string]bool
+	// unwanted has the networks that are joined without a drop-in.
+	unwanted map[string]bool
 }
 
 func (c Config) plan(dir Dir, s situation) plan {
-	p := planner{Config: c, situation: s, dir: dir, inUse: map[string]bool{}}
+	p := planner{Config: c, situation: s, dir: dir, inUse: map[string]bool{}, unwanted: map[string]bool{}}
 	if c.Chained {
 		p.planChained()
 	} else {
@@ -70,10 +72,12 @@ func (c Config) plan(dir Dir, s situation) plan {
 func (p *planner) planChained() {
 	choice := p.Choose(p.dir, p.Runtime)
 	p.blocked, p.warning = choice.Err, choice.Warning
-	for _, f := range choice.Files {
+	// From last to first, because a change to an earlier file can send the runtime on to a later one.
+	likeliest := slices.IndexFunc(choice.Files, func(f ConfFile) bool { return f.hasPrograms })
+	for i, f := range slices.Backward(choice.Files) {
 		placement, err := p.join(f)
 		p.blocked = cmp.Or(p.blocked, err)
-		if f.hasPrograms || p.placement.Form == "" {
+		if i == max(likeliest, 0) {
 			p.placement, p.primaryContent = placement, f.Data
 		}
 	}
@@ -103,6 +107,9 @@ func (p *planner) join(f ConfFile) (Placement, error) {
 		}
 		return Placement{FormCopy, p.hostPath(conflist.SiblingName(f.Name))}, err
 	}
+	if delegate, found := p.dir.Delegate(f); found && delegate.Kind == conflist.List {
+		p.joinByDropIn(delegate) // for when Multus removes its own file as it stops
+	}
 	hasDropIn, isRead := p.joinByDropIn(f)
 	// While Multus restarts, the runtime uses the primary CNI's file, and Multus then copies it without its drop-ins.
 	keepsBlock := p.dir.hasMultus && f.Multus == nil && len(f.Entries) > 0
@@ -117,18 +124,14 @@ func (p *planner) join(f ConfFile) (Placement, error) {
 	return placement, nil
 }
 
-// joinByDropIn plans a list's drop-in, or its removal. It reports whether there will be one, and whether
+// joinByDropIn plans a list's drop-in, if it should have one. It reports whether there will be one, and whether
 // the runtime is known to read it.
 func (p *planner) joinByDropIn(f ConfFile) (written, isRead bool) {
 	existing, exists := p.dir.DropIn(f.Network)
-	name := DropIn{Network: f.Network}.Name()
 	possible := f.TakesDropIns && !p.noDropIns && (f.OnlyDropIns || p.Runtime.dropIns() != ignoresDropIns)
 	wanted := f.OnlyDropIns || p.contested || p.Watch == WatchOpen || p.Watch == WatchPending && exists
 	if !possible || !wanted {
-		if exists && !p.noDropIns && !p.inUse[name] {
-			p.retire, p.inUse[name] = append(p.retire, dropInDeletion(existing)), true
-			p.needsDropInProgram = true
-		}
+		p.unwanted[f.Network] = true
 		return false, false
 	}
 	// Multus reads drop-ins too, so with it on the node a call through one says nothing about the runtime.
@@ -151,12 +154,19 @@ func (p *planner) planDropIn(d DropIn) {
 	p.inUse[d.Name()], p.needsDropInProgram = true, true
 }
 
-// planSpareDropIn keeps the drop-in of a network that is not in use. Its file may only be away while the
-// primary CNI restarts, and the drop-in is what leaves no gap when it comes back.
+// planSpareDropIn deals with a drop-in that no joined network needs. That of a network that is not in use
+// stays: its file may only be away while the primary CNI restarts, and then it comes back with no gap.
 func (p *planner) planSpareDropIn(d DropIn) {
+	// CRI-O would skip a list that has lost all its plugins, but not if ours made it look like a network.
+	onlyOurs := !p.Runtime.IsContainerd() && slices.ContainsFunc(p.dir.Files, func(f ConfFile) bool {
+		return f.OnlyDropIns && f.Kind == conflist.Damaged && f.Network == d.Network
+	})
 	switch {
-	case p.noDropIns:
+	case p.noDropIns || onlyOurs:
 		p.cleanup = append(p.cleanup, dropInDeletion(d))
+	case p.unwanted[d.Network]:
+		p.retire = append(p.retire, dropInDeletion(d))
+		p.needsDropInProgram = p.needsDropInProgram || d.Data != nil
 	case d.Data != nil:
 		p.planDropIn(d)
 	}
