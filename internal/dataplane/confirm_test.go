@@ -148,10 +148,10 @@ func TestIdleLeftoversDoNotTieAPodToASilentBackend(t *testing.T) {
 func TestADormantTableIsNotCapture(t *testing.T) {
 	p, c := open(t, testnet.NewFixture(t, v4), netfilter.Nftables), mesh(t, nil)
 	p.apply(c, Complete, true)
-	for _, want := range []int{1, 0} {
-		p.wantCapturedFlag(c, want == 1)
-		if families, err := p.netns.HookedFamilies(netfilter.Sidecar); err != nil || len(families) != want {
-			t.Errorf("hooked in for %v, %v; want %d families", families, err, want)
+	for _, want := range []Flows{IPv4Flows, 0} {
+		p.wantCapturedFlag(c, want != 0)
+		if flows, err := p.netns.LiveFlows(); err != nil || flows != want {
+			t.Errorf("captured: %v, %v; want %v", flows, err, want)
 		}
 		p.edit("", "add table ip istio-proxy-nat { flags dormant; }")
 	}

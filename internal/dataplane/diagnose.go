@@ -86,7 +86,7 @@ func (r record) neededModules(policy *netfilter.Policy, rules capture.Ruleset) n
 func elsewhere(fn func() error) (tried bool, err error) {
 	netns, makeErr := Temporary()
 	if makeErr != nil {
-		return false, nil //nolint:nilerr // tried says so
+		return false, nil
 	}
 	defer netns.Close()
 	_ = netns.Do(func() error { // fails only if fn was not tried

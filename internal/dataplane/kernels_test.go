@@ -23,7 +23,7 @@ const nft, legacy, native = netfilter.IptablesNFT, netfilter.IptablesLegacy, net
 func TestPacketsOnDebiansKernel(t *testing.T) {
 	testenv.InGuest(t, "", func(testenv.Guest) {
 		t.Run("the tracer agrees", func(t *testing.T) {
-			onEachBackend(t, func(t *testing.T, p pod) { p.wantAgreement(everything) })
+			onEachBackend(t, func(_ *testing.T, p pod) { p.wantAgreement(everything) })
 		})
 		t.Run("DNS", TestDNSAnswersComeFromTheServerThatWasAsked)
 		t.Run("HAProxy", TestDataFlowsThroughHAProxy)

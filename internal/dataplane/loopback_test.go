@@ -32,7 +32,7 @@ func TestALateLoopbackPluginDoesNotFailTheSandbox(t *testing.T) {
 		// anonymous hides the plugin's process until it runs, as when the runtime has yet to start it.
 		anonymous bool
 	}{
-		"it has not been started":         {"down", "sleep 0.3; CNI_IFNAME=lo " + loopback, true},
+		"it has not been started":         {"down", "sleep 0.3; export CNI_IFNAME=lo; exec " + loopback, true},
 		"it is slow, and lo is up early":  {"up", "sleep 0.3; " + loopback, false},
 		"the runtime brings lo up itself": {"down", "sleep 1.2; nsenter --net=$CNI_NETNS ip link set lo up", true},
 	} {

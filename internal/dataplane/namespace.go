@@ -46,7 +46,7 @@ func Open(path string) (*Namespace, error) {
 
 // Temporary makes an empty namespace with lo up, which the kernel deletes once it is closed.
 func Temporary() (*Namespace, error) {
-	handle, err := ns.TempNetNS()
+	handle, err := newNamespace()
 	if err != nil {
 		return nil, fmt.Errorf("make a network namespace: %w", err)
 	}
@@ -56,6 +56,26 @@ func Temporary() (*Namespace, error) {
 		return nil, fmt.Errorf("bring lo up in a new network namespace: %w", err)
 	}
 	return n, nil
+}
+
+// newNamespace makes one on a thread that ends afterwards. The library's TempNetNS finds its thread by
+// process ID, so where /proc belongs to another PID namespace it can return another process's namespace.
+func newNamespace() (handle ns.NetNS, err error) {
+	done := make(chan struct{})
+	go func() {
+		defer close(done)
+		runtime.LockOSThread()
+		if unix.Gettid() == unix.Getpid() { // the first thread must stay at home; see visit
+			defer runtime.UnlockOSThread()
+			handle, err = newNamespace()
+			return
+		}
+		if err = unix.Unshare(unix.CLONE_NEWNET); err == nil {
+			handle, err = ns.GetNS(ownNamespace)
+		}
+	}()
+	<-done
+	return handle, err
 }
 
 // Close releases the namespace.
