@@ -92,7 +92,7 @@ func (c *creation) order(backends []netfilter.Backend) []attempt {
 // means that no other backend may be tried, since rules of this one are in use.
 func (c *creation) try(ctx context.Context, a attempt) (captured bool, err error) {
 	if a.remembered != nil && len(a.remembered.Modules) > 0 {
-		// Asking for just these costs a run of modprobe for each, where the whole attempt costs dozens.
+		// Asking for just these costs a few runs of modprobe, where the whole attempt costs dozens.
 		modules := a.remembered.neededModules(c.want.Policy, c.rules)
 		if missing := missingModules(modules); len(missing) == len(modules) {
 			c.failures = append(c.failures, Failure{a.backend, missing})

@@ -154,8 +154,10 @@ func TestLoadingTheNamedModuleCuresOnDebiansKernel(t *testing.T) {
 		start("")
 		t.Logf("the first refusal asked for %d modules", len(requests()))
 		start("")
-		if asked := requests(); len(asked) > len(backends) {
-			t.Errorf("the second refusal asked for %v; want one for each backend", asked)
+		// Each backend puts one question to the kernel. For iptables that is one request, and nf_tables makes up to three.
+		isOther := func(name string) bool { return !strings.Contains(strings.ToLower(name), "redir") }
+		if asked := requests(); len(asked) > 1+1+3 || slices.ContainsFunc(asked, isOther) {
+			t.Errorf("the second refusal asked for %v; want only the missing modules", asked)
 		}
 
 		restoreNative() // with no other backend, it is enough that the module can be loaded

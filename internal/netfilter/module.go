@@ -8,7 +8,7 @@ type Module struct {
 	// Name is the one that modprobe takes.
 	Name string
 	// Absent asks the kernel for it, in the calling thread's namespace. It is true only if the kernel
-	// plainly says no. Each no costs the kernel a run of modprobe, so ask only after a failure.
+	// plainly says no. Each no costs the kernel up to three runs of modprobe, so ask only after a failure.
 	Absent func() bool
 	// Gateway is true if the modules after this one can be asked for only through it.
 	Gateway bool
