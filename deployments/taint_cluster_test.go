@@ -2,6 +2,7 @@ package deployments
 
 import (
 	"bytes"
+	"fmt"
 	"net/url"
 	"os"
 	"os/exec"
@@ -168,6 +169,13 @@ func newNodesAreTainted(t *testing.T, c cluster) {
 	if !strings.Contains(notes, "New nodes get the taint "+ourTaint) {
 		t.Errorf("the notes:\n%s", notes)
 	}
+	// One etcd numbers every write, so the versions give the order of creation.
+	var confined, granted int
+	_, err := fmt.Sscan(c.run(t, "", "kubectl", "get", "validatingadmissionpolicybinding,clusterrolebinding", "istio-cni-startup-taint",
+		"-o", "jsonpath={.items[*].metadata.resourceVersion}"), &confined, &granted)
+	if err != nil || granted < confined {
+		t.Errorf("the right to patch was granted at %d, and confined at %d: %v", granted, confined, err)
+	}
 	c.awaitTaints(t, testkube.NewNode("new"), testkube.NotReady+" "+ourTaint)
 	for registered, added := range map[string]bool{
 		otherTaint:                     true,
@@ -285,4 +293,8 @@ func uninstallingUntaints(t *testing.T, c cluster) {
 	}, "", "uninstall", "cni")
 	expect(t, "taints after the uninstall", c.Taints(t, "second"), ourTaint+" "+testkube.NotReady)
 	expect(t, "what is left", c.leftOfTheTaint(t), nil)
+
+	// The manual's remedy, which fails for the nodes that lack the taint but must go on to the others.
+	out, _ := c.command(t, "", "kubectl", "taint", "nodes", "--all", taintKey+"-").CombinedOutput()
+	expect(t, "taints after kubectl printed "+string(out), c.Taints(t, "second"), testkube.NotReady)
 }
