@@ -17,7 +17,7 @@
 ## gke, k3s, k3d, microk8s, minikube or openshift.
 # platform: ""
 
-## The node's CNI directories. Empty cniBinDir: /home/kubernetes/bin on GKE, else /opt/cni/bin.
+## The node's CNI directories. Empty cniBinDir: /opt/cni/bin, or /home/kubernetes/bin on a GKE node that has that.
 # cniBinDir: ""
 # cniConfDir: /etc/cni/net.d
 ## The file to join or, when not chained, to write. Empty: the one that the runtime uses.
