@@ -11,6 +11,7 @@ import (
 
 	"github.com/mesh-capture/istio-cni/internal/cni/agentapi"
 	"github.com/mesh-capture/istio-cni/internal/cni/netconf"
+	"github.com/mesh-capture/istio-cni/internal/mesh/sidecar"
 )
 
 // call is one invocation of the plugin by the container runtime: what came on standard input and in the
@@ -28,8 +29,8 @@ type call struct {
 	agent       *agentapi.Client
 	started     time.Time
 
-	// hasProxy is set once the pod has been looked up, if it has a proxy's container.
-	hasProxy bool
+	// proxyDecision is what decide returned, if it looked the pod up and found a proxy's container in it.
+	proxyDecision *sidecar.Decision
 }
 
 func newCall(args *skel.CmdArgs) (*call, error) {

@@ -67,18 +67,18 @@ func (c *call) passInDoubt(why error) {
 // noteCapture leaves in the pod what its ADD captured, which may be nothing, so that CHECK needs no
 // lookup. A pod with no proxy is not touched. If this fails, CHECK works as for an earlier release's pod.
 func (c *call) noteCapture(result agentapi.Result) {
-	if !c.hasProxy || result == agentapi.Failed {
+	if c.proxyDecision == nil || result == agentapi.Failed {
 		return
 	}
 	_ = c.inPod(func(_ context.Context, netns *dataplane.Namespace) error {
-		if result == agentapi.Skipped {
+		if !c.proxyDecision.Capture {
 			return netns.Note(0)
 		}
-		flows, err := netns.LiveFlows()
+		addrs, err := netns.Addrs()
 		if err != nil {
 			return err
 		}
-		return netns.Note(flows)
+		return netns.Note(dataplane.FlowsOf(c.proxyDecision.Config, addrs))
 	})
 }
 

@@ -11,19 +11,20 @@ import (
 	corev1 "k8s.io/api/core/v1"
 
 	"github.com/mesh-capture/istio-cni/internal/cni/agentapi"
+	"github.com/mesh-capture/istio-cni/internal/cni/netconf"
 	"github.com/mesh-capture/istio-cni/internal/mesh/sidecar"
 	"github.com/mesh-capture/istio-cni/internal/testutil/testenv"
 	"github.com/mesh-capture/istio-cni/pkg/capture"
 )
 
 var (
-	plain     podEdit = func(p *corev1.Pod) { p.Annotations, p.Spec.Containers = nil, p.Spec.Containers[:1] }
-	gateway   podEdit = func(p *corev1.Pod) { p.Spec.Containers[1].Args = []string{"proxy", "router"} }
-	dualStack podEdit = func(p *corev1.Pod) {
+	plain     = func(p *corev1.Pod) { p.Annotations, p.Spec.Containers = nil, p.Spec.Containers[:1] }
+	gateway   = func(p *corev1.Pod) { p.Spec.Containers[1].Args = []string{"proxy", "router"} }
+	dualStack = func(p *corev1.Pod) {
 		p.Spec.Containers[1].Env = []corev1.EnvVar{{Name: "ISTIO_DUAL_STACK", Value: "true"}}
 	}
-	listsInit podEdit = annotated(sidecar.Status, `{"initContainers":["istio-init"]}`)
-	hasInit   podEdit = func(p *corev1.Pod) {
+	listsInit = annotated(sidecar.Status, `{"initContainers":["istio-init"]}`)
+	hasInit   = func(p *corev1.Pod) {
 		listsInit(p)
 		p.Spec.InitContainers[0].Name = sidecar.InitContainer
 	}
@@ -106,7 +107,7 @@ func TestCheckFailsOnceTrafficSkipsTheProxy(t *testing.T) {
 		{"nftables", t.TempDir(), "nft flush chain ip istio-proxy-TABLE CHAIN", "nft flush chain ip6 istio-proxy-TABLE CHAIN"},
 	} {
 		setUp := func(s *sandbox) *sandbox {
-			n.Must(os.RemoveAll(n.Path("run/istio-cni.log.backends"))) // where the node remembers the ones that failed
+			n.Must(os.RemoveAll(n.Path("run/" + netconf.BackendsFile))) // where the node remembers the ones that failed
 			t.Setenv("PATH", backend.path)
 			defer t.Setenv("PATH", usual)
 			return n.setUp(s)

@@ -51,10 +51,12 @@ func (c *call) decide() (sidecar.Decision, agentapi.Step, error) {
 	if err != nil {
 		return sidecar.Decision{}, step, err
 	}
-	_, c.hasProxy = pod.Container(sidecar.ProxyContainer)
 	decision, err := sidecar.Decide(pod)
 	if err != nil {
 		return decision, step, coded{types.ErrInvalidNetworkConfig, err}
+	}
+	if _, hasProxy := pod.Container(sidecar.ProxyContainer); hasProxy {
+		c.proxyDecision = &decision
 	}
 	return decision, step, nil
 }
