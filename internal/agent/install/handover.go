@@ -113,7 +113,7 @@ func (c Config) successorsForm(dir Dir, f ConfFile, to Successor) ([]change, err
 	if err != nil {
 		return nil, err
 	}
-	if taken, exists := dir.File(name); exists && len(taken.Entries) == 0 {
+	if taken, exists := dir.File(name); exists && !isEarlierConversion(taken, f) {
 		return cannot("cannot be made into " + name + ", which is another program's")
 	}
 	replaced := f.Name
@@ -121,6 +121,12 @@ func (c Config) successorsForm(dir Dir, f ConfFile, to Successor) ([]change, err
 		replaced += parkedSuffix
 	}
 	return []change{{action: create, name: name, path: filepath.Join(c.ConfDir, name), after: list, description: "wrote"}, deletion(replaced)}, nil
+}
+
+// isEarlierConversion reports whether a list was made of a single plugin's file, whose owner has written
+// that again since. Istio's agent gives such a list a network name of its own, and takes its block out as it stops.
+func isEarlierConversion(list, single ConfFile) bool {
+	return len(list.Entries) > 0 || list.Network == "k8s-pod-network" || list.Network == single.Network && slices.Equal(list.Plugins, single.Plugins)
 }
 
 // unknownTo returns the changes that remove what the successor would neither update nor uninstall.

@@ -17,6 +17,7 @@ func TestHandingOver(t *testing.T) {
 		n.sync(n.installerOn(containerd1), FormInline)
 		list(n)
 	}
+	afterIstio := func(n *node) { single(n); n.write(n.conf(primaryFile), listNamed("k8s-pod-network")) }
 	behindMultus := func(n *node) { list(n); n.startThinMultus() }
 	const singleJoined = "a 0.4.0: bridge istio-cni"
 	for name, tc := range map[string]struct {
@@ -35,6 +36,7 @@ func TestHandingOver(t *testing.T) {
 		"a copy, to Istio":                    {single, SuccessorIstio, singleJoined, "10-a.conflist*"},
 		"a renamed file, to the last release": {renamed, SuccessorInline, singleJoined, "10-a.conflist*"},
 		"a renamed file, to Istio":            {renamed, SuccessorIstio, singleJoined, "10-a.conflist*"},
+		"a copy, back to Istio":               {afterIstio, SuccessorIstio, singleJoined, "10-a.conflist*"},
 		"Multus, to Istio":                    {behindMultus, SuccessorIstio, "multus-cni-network : multus istio-cni", "00-multus.conflist* 10-a.conflist"},
 	} {
 		t.Run(name, func(t *testing.T) {

@@ -134,6 +134,13 @@ func TestThePluginStaysWhileMultusHasRemovedItsList(t *testing.T) {
 	n.wantLoaded(n.loadedWithDropIns(), byDropIn)
 }
 
+func TestWithNoDropInMultussNextListHasThePluginFromTheStart(t *testing.T) {
+	n := newListNode(t)
+	n.write(n.conf("00-multus.conflist"), `{"cniVersion":"1.0.0","name":"m","plugins":[{"type":"multus","delegates":[`+listNamed("a")+`]}]}`)
+	n.sync(n.installerOn(containerd1), FormInline)
+	n.wantLoaded(n.listIn(primaryFile), byBlock)
+}
+
 func TestANetworkOutOfReachIsNotTakenForANamesake(t *testing.T) {
 	n := newNode(t, "openshift-multus")
 	n.write(n.conf("10-ovn-kubernetes.conf"), aSingle)

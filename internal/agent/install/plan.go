@@ -107,10 +107,14 @@ func (p *planner) join(f ConfFile) (Placement, error) {
 		}
 		return Placement{FormCopy, p.hostPath(conflist.SiblingName(f.Name))}, err
 	}
-	if delegate, found := p.dir.Delegate(f); found && delegate.Kind == conflist.List {
-		p.joinByDropIn(delegate) // for when Multus removes its own file as it stops
-	}
 	hasDropIn, isRead := p.joinByDropIn(f)
+	// The network behind Multus is joined too: by a drop-in for when Multus removes its own file as it
+	// stops, and by a block if nothing else would be there when it writes that file again.
+	if delegate, found := p.dir.Delegate(f); found && !isRead && f.Multus.ClusterNetwork == "" {
+		_, _ = p.joinDelegate(delegate) // the plugin does not depend on it
+	} else if found && delegate.Kind == conflist.List {
+		p.joinByDropIn(delegate)
+	}
 	// While Multus restarts, the runtime uses the primary CNI's file, and Multus then copies it without its drop-ins.
 	keepsBlock := p.dir.hasMultus && f.Multus == nil && len(f.Entries) > 0
 	if !isRead {
@@ -122,54 +126,6 @@ func (p *planner) join(f ConfFile) (Placement, error) {
 	}
 	p.withdraw = append(p.withdraw, p.dir.withdrawal(f)...)
 	return placement, nil
-}
-
-// joinByDropIn plans a list's drop-in, if it should have one. It reports whether there will be one, and whether
-// the runtime is known to read it.
-func (p *planner) joinByDropIn(f ConfFile) (written, isRead bool) {
-	existing, exists := p.dir.DropIn(f.Network)
-	possible := f.TakesDropIns && !p.noDropIns && (f.OnlyDropIns || p.Runtime.dropIns() != ignoresDropIns)
-	wanted := f.OnlyDropIns || p.contested || p.Watch == WatchOpen || p.Watch == WatchPending && exists
-	if !possible || !wanted {
-		p.unwanted[f.Network] = true
-		return false, false
-	}
-	// Multus reads drop-ins too, so with it on the node a call through one says nothing about the runtime.
-	called := p.DropInCalled && p.Runtime != "" && !p.dir.hasMultus
-	isRead = p.Runtime.Reads(existing) || called
-	var readBy Runtime
-	if isRead {
-		readBy = cmp.Or(p.Runtime, existing.readBy)
-	}
-	p.planDropIn(DropIn{Network: f.Network, Data: existing.Data, readBy: readBy})
-	return true, isRead || f.OnlyDropIns
-}
-
-// planDropIn makes a drop-in hold the current settings.
-func (p *planner) planDropIn(d DropIn) {
-	content := conflist.DropIn(p.Entry, string(d.readBy))
-	if !p.inUse[d.Name()] && !holds(filepath.Join(p.ConfDir, d.Name()), content, p.ConfMode) {
-		p.dropIns = append(p.dropIns, change{action: createDropIn, name: d.Name(), after: content, description: "wrote"})
-	}
-	p.inUse[d.Name()], p.needsDropInProgram = true, true
-}
-
-// planSpareDropIn deals with a drop-in that no joined network needs. That of a network that is not in use
-// stays: its file may only be away while the primary CNI restarts, and then it comes back with no gap.
-func (p *planner) planSpareDropIn(d DropIn) {
-	// CRI-O would skip a list that has lost all its plugins, but not if ours made it look like a network.
-	onlyOurs := !p.Runtime.IsContainerd() && slices.ContainsFunc(p.dir.Files, func(f ConfFile) bool {
-		return f.OnlyDropIns && f.Kind == conflist.Damaged && f.Network == d.Network
-	})
-	switch {
-	case p.noDropIns || onlyOurs:
-		p.cleanup = append(p.cleanup, dropInDeletion(d))
-	case p.unwanted[d.Network]:
-		p.retire = append(p.retire, dropInDeletion(d))
-		p.needsDropInProgram = p.needsDropInProgram || d.Data != nil
-	case d.Data != nil:
-		p.planDropIn(d)
-	}
 }
 
 // joinInline plans to splice the plugin's block into a list.
@@ -194,41 +150,6 @@ func (p *planner) joinSingle(single ConfFile) error {
 	changes, err := p.planSibling(single)
 	p.install = append(p.install, changes...)
 	return err
-}
-
-// joinBehindMultus adds the plugin to the network that Multus delegates to. The primary CNI's own file
-// is joined even where Multus runs a copy of it, so that Multus's next copy has the plugin from the start.
-func (p *planner) joinBehindMultus(multus ConfFile) (Placement, error) {
-	m := multus.Multus
-	delegate, found := p.dir.Delegate(multus)
-	holder := delegate.Name
-	var err error
-	switch {
-	case !found:
-	case delegate.Kind == conflist.Damaged:
-		err = p.damaged(delegate)
-	case delegate.Kind == conflist.Single:
-		holder, err = conflist.SiblingName(delegate.Name), p.joinSingle(delegate)
-	default:
-		hasDropIn, _ := p.joinByDropIn(delegate)
-		err = p.joinInline(delegate, hasDropIn)
-	}
-	switch {
-	case err != nil:
-		return Placement{}, err
-	case m.ClusterNetwork != "" && found:
-		p.install = append(p.install, edit(multus, conflist.Redirect(multus.File, holder), "pointed Multus at our copy of its network, in")...)
-		return Placement{FormMultus, p.hostPath(holder)}, nil
-	case m.ClusterNetwork == "" && m.Embeds:
-		after, err := conflist.InsertInEmbedded(multus.File, p.Entry)
-		if err != nil {
-			return Placement{}, remedy.Wrap(fmt.Errorf("the network that %s embeds cannot be loaded: %w", p.hostPath(multus.Name), err),
-				"restart Multus to have it rewritten")
-		}
-		p.install = append(p.install, edit(multus, after, "put the entry in")...)
-		return Placement{FormMultus, p.hostPath(multus.Name)}, nil
-	}
-	return Placement{}, p.OutOfReach(multus)
 }
 
 // planSpareFile deals with a file of ours that is not the one in use for the primary CNI. It is deleted
