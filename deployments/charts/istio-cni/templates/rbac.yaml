@@ -14,6 +14,13 @@ rules:
   - apiGroups: [""]
     resources: [nodes]
     verbs: [get, list, watch]
+  {{- if eq $v.provider "multus" }}
+  {{- /* For doctor to see that it is still there. */}}
+  - apiGroups: [k8s.cni.cncf.io]
+    resources: [network-attachment-definitions]
+    resourceNames: [istio-cni]
+    verbs: [get]
+  {{- end }}
   {{- if eq $v.platform "openshift" }}
   - apiGroups: [security.openshift.io]
     resources: [securitycontextconstraints]
