@@ -141,13 +141,14 @@ func TestResources(t *testing.T) {
 }
 
 func TestPrivilegesFollowTheFeatures(t *testing.T) {
-	always := []string{"CHOWN", "DAC_OVERRIDE", "pods get,list,watch", "nodes get,list,watch", "daemonsets/istio-cni-node get,list,watch"}
+	always := []string{"CHOWN", "DAC_OVERRIDE", "pods get,list,watch", "nodes get,list,watch", "namespaces/mesh get,list,watch", "daemonsets/istio-cni-node get,list,watch"}
 	inPlace := []string{"SYS_PTRACE", "SYS_ADMIN", "NET_ADMIN", "NET_RAW", "/proc", "unconfined", "events create"}
 	for values, extra := range map[string][]string{
 		"":                             inPlace,
 		"repair: {deletePods: true}":   inPlace,
 		"useAppArmorAnnotation: false": inPlace,
-		"platform: openshift":          append(slices.Clone(inPlace), "securitycontextconstraints/privileged use"),
+		"platform: openshift":          append(slices.Clone(inPlace), "securitycontextconstraints/privileged use", "network-attachment-definitions/istio-cni get"),
+		"cniConfRename: true":          append(slices.Clone(inPlace), "the host"),
 		"repair: {enabled: false, deletePods: true}":                     nil,
 		"repair: {repairPods: false, deletePods: true, labelPods: true}": {"events create", "pods delete"},
 		"repair: {repairPods: false, labelPods: true}":                   {"events create", "pods/status patch"},

@@ -26,7 +26,7 @@ func (a *agent) leave(remounting bool) {
 	case outlook.Successor != install.SuccessorCurrent:
 		a.log.Info("handing over to "+successorNames[outlook.Successor], "image", outlook.Image)
 		if err := install.HandOver(a.settings.install, outlook.Successor, logChange); err != nil {
-			a.log.Error("handing over failed; run this release's install-cni uninstall on this node, then restart its agent", "error", err)
+			a.log.Error("handing over fell short; if files of this release are left, run its install-cni uninstall on this node and restart the next agent", "error", err)
 		}
 	default:
 		a.log.Info("stopping; the plugin stays installed for the next agent")

@@ -54,7 +54,7 @@ func Examine(ctx context.Context, c Config) Report {
 	files, runtime := dir.Files, c.runtime(ctx, client)
 
 	r.add("config-directory", c.configDirectory(host, files, err))
-	r.add("binary-directory", c.binaryDirectory(host, files))
+	r.add("binary-directory", c.binaryDirectory(host, c.Install.Choose(dir, runtime).Files))
 	r.add("runtime-file", c.runtimeFile(dir, runtime))
 	r.add("entry", c.entry(dir, runtime)...)
 	r.add("max-conf-num", c.maxConfNum(dir)...)

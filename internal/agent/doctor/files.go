@@ -38,10 +38,13 @@ func (c Config) configDirectory(h host, files []install.ConfFile, err error) Che
 	return pass("%s", dir)
 }
 
-func (c Config) binaryDirectory(h host, files []install.ConfFile) Check {
+func (c Config) binaryDirectory(h host, chosen []install.ConfFile) Check {
 	dir := c.Install.HostBinDir
-	primary, _ := c.Install.Primary(files) // without one there is nothing to look for
-	holdsPrimary := func(has func(program string) bool) bool { return slices.ContainsFunc(primary.Plugins, has) }
+	var programs []string
+	for _, f := range chosen {
+		programs = append(programs, f.Plugins...)
+	}
+	holdsPrimary := func(has func(program string) bool) bool { return slices.ContainsFunc(programs, has) }
 	current := func(p platform) bool { return p.binDir == filepath.Clean(dir) }
 	remedy := h.suggest(current, func(p platform) bool {
 		return holdsPrimary(func(program string) bool { return h.has(filepath.Join(p.binDir, program)) })
@@ -49,8 +52,8 @@ func (c Config) binaryDirectory(h host, files []install.ConfFile) Check {
 	if err := unix.Access(c.Install.BinDir, unix.W_OK); err != nil {
 		return fail(fmt.Sprintf("%s cannot be written: %v", dir, err), remedy)
 	}
-	if len(primary.Plugins) > 0 && !holdsPrimary(func(program string) bool { return exists(filepath.Join(c.Install.BinDir, program)) }) {
-		return fail(fmt.Sprintf("%s has none of the primary CNI's programs (%s), so it is probably not where the runtime looks", dir, strings.Join(primary.Plugins, ", ")), remedy)
+	if len(programs) > 0 && !holdsPrimary(func(program string) bool { return exists(filepath.Join(c.Install.BinDir, program)) }) {
+		return fail(fmt.Sprintf("%s has none of the primary CNI's programs (%s), so it is probably not where the runtime looks", dir, strings.Join(programs, ", ")), remedy)
 	}
 	return pass("%s", dir)
 }

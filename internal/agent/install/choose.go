@@ -67,15 +67,6 @@ func (c Config) Choose(dir Dir, runtime Runtime) Choice {
 	return choice
 }
 
-// Primary returns the first file to be joined, whatever the runtime, or says why there is none.
-func (c Config) Primary(files []ConfFile) (ConfFile, error) {
-	choice := c.Choose(Dir{Files: files, hostDir: c.HostConfDir}, "")
-	if len(choice.Files) == 0 {
-		return ConfFile{}, choice.Err
-	}
-	return choice.Files[0], nil
-}
-
 func (c Config) chooseNamed(dir Dir, others []ConfFile) Choice {
 	named, found := dir.named(c.ConfName)
 	switch {

@@ -47,12 +47,6 @@ type Dir struct {
 // ReadDir reads the configuration directory.
 func (c Config) ReadDir() (Dir, error) { return newFileCache(c).readDir() }
 
-// ReadConfDir is ReadDir for a caller that needs only the files.
-func (c Config) ReadConfDir() ([]ConfFile, error) {
-	dir, err := c.ReadDir()
-	return dir.Files, err
-}
-
 func (fc *fileCache) readDir() (Dir, error) {
 	c := fc.config
 	listing, err := os.ReadDir(c.ConfDir)

@@ -38,6 +38,10 @@ spec:
       annotations: {{- include "cni.strings" (list $annotations $v.podAnnotations $fixed) | nindent 8 }}
     spec:
       serviceAccountName: istio-cni
+      {{- if $v.cniConfRename }}
+      {{- /* Until the agent has renamed the file, the runtime can give no pod a network of its own. */}}
+      hostNetwork: true
+      {{- end }}
       priorityClassName: system-node-critical
       terminationGracePeriodSeconds: {{ int $v.terminationGracePeriodSeconds }}
       nodeSelector: {{- include "cni.strings" (list (dict "kubernetes.io/os" "linux") $v.nodeSelector) | nindent 8 }}

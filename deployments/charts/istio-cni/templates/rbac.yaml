@@ -21,6 +21,11 @@ rules:
     resourceNames: [istio-cni]
     verbs: [get]
   {{- end }}
+  {{- /* To see that its namespace is being deleted, which stops the agent before its DaemonSet goes. */}}
+  - apiGroups: [""]
+    resources: [namespaces]
+    resourceNames: [{{ .Release.Namespace | quote }}]
+    verbs: [get, list, watch]
   {{- if eq $v.platform "openshift" }}
   - apiGroups: [security.openshift.io]
     resources: [securitycontextconstraints]
