@@ -158,7 +158,7 @@ func doctorCommand(s *settings, env Environment) *cobra.Command {
 			}
 			kube.RouteLogs(slog.New(slog.DiscardHandler)) // the report has every failure
 			config := doctor.Config{
-				NodeName: s.nodeName, ProcDir: s.procDir, Backend: s.backend, HealthPort: s.healthPort, Install: s.install, Repair: s.repair,
+				NodeName: s.nodeName, ProcDir: s.procDir, HealthPort: s.healthPort, Install: s.install, Repair: s.repair,
 			}
 			report := doctor.Examine(cmd.Context(), config)
 			report.CheckStartupTaint(cmd.Context(), config, s.taint.key)

@@ -20,7 +20,6 @@ import (
 	"github.com/mesh-capture/istio-cni/internal/cni/agentapi"
 	"github.com/mesh-capture/istio-cni/internal/cni/podlookup"
 	"github.com/mesh-capture/istio-cni/internal/mesh/sidecar"
-	"github.com/mesh-capture/istio-cni/internal/netfilter"
 	"github.com/mesh-capture/istio-cni/internal/version"
 )
 
@@ -36,9 +35,7 @@ const (
 type Config struct {
 	NodeName string
 	// ProcDir is the node's /proc, as this process sees it.
-	ProcDir string
-	// Backend is the one that the plugin is configured with.
-	Backend    netfilter.Backend
+	ProcDir    string
 	HealthPort int
 	Install    install.Config
 	// Repair says how to recognise a pod that failed validation.
