@@ -1,6 +1,7 @@
 .PHONY: e2e soak e2e-deps
 
-e2e: e2e-deps ## Test on a real Kubernetes node in throwaway namespaces (root; TESTFLAGS='-run Name')
+e2e: e2e-deps ## Test on real Kubernetes nodes in throwaway namespaces (root; TESTFLAGS='-run Name')
+	@hack/deps containerd2
 	@hack/release images >/dev/null
 	CGO_ENABLED=0 go test -tags e2e -count=1 -timeout 45m -v $(TESTFLAGS) ./internal/testutil/testnode ./test/e2e
 

@@ -66,7 +66,7 @@ func TestDoctor(t *testing.T) {
 		if err := os.WriteFile(filepath.Join(n.NetDir, "05-first.conflist"), []byte(testnode.PrimaryConfig), 0o644); err != nil {
 			t.Fatal(err)
 		}
-		doctorFinds(t, n, "the entry is in "+testnode.PrimaryFile+", but the runtime uses 05-first.conflist", "entry")
+		doctorFinds(t, n, "the entry goes with "+testnode.PrimaryFile+", but the runtime uses 05-first.conflist", "entry")
 	})
 	t.Run("a wrong configuration directory", func(t *testing.T) {
 		n.Run(t, "mkdir", "-p", "/etc/cni/elsewhere")

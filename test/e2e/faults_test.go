@@ -14,11 +14,13 @@ import (
 	"testing"
 	"time"
 
+	corev1 "k8s.io/api/core/v1"
+
 	"github.com/mesh-capture/istio-cni/internal/cni/netconf"
 	"github.com/mesh-capture/istio-cni/internal/testutil/testnode"
 )
 
-// watchEntry returns a check that the entry has been in the primary's file ever since.
+// watchEntry returns a check that the runtime would have called the plugin at every moment since.
 func watchEntry(t *testing.T, n *testnode.Node) func() {
 	stop := testnode.WatchConfig(t, n.CheckEntry)
 	return func() {
@@ -117,6 +119,19 @@ func TestNodeRecoversFromAReboot(t *testing.T) {
 	}
 }
 
+// waitForRefusal waits for an Event that says why the plugin keeps a pod waiting.
+func waitForRefusal(t *testing.T, n *testnode.Node, pod *corev1.Pod) {
+	t.Helper()
+	testnode.Eventually(t, "an Event that says why pod "+pod.Name+" waits", func() error {
+		events := n.Kubectl(t, "get", "events", "--field-selector", "involvedObject.name="+pod.Name+",reason=FailedCreatePodSandBox", "-o", "jsonpath={.items[*].message}")
+		if !strings.Contains(events, "istio-cni") {
+			return fmt.Errorf("its events are %q", events)
+		}
+		t.Log(events)
+		return nil
+	})
+}
+
 func TestOnlyMeshPodsWaitForADeadAgentAndCredential(t *testing.T) {
 	n := testnode.Shared(t)
 	n.Install(t, "podLookupTimeout=2s")
@@ -142,14 +157,7 @@ func TestOnlyMeshPodsWaitForADeadAgentAndCredential(t *testing.T) {
 	n.ExpectUncaptured(t, pods["plain"])
 	n.ExpectCaptured(t, pods["init"])
 	n.Delete(t, running, pods["plain"], pods["init"])
-	testnode.Eventually(t, "an Event that says why the mesh pod waits", func() error {
-		events := n.Kubectl(t, "get", "events", "--field-selector", "involvedObject.name=mesh,reason=FailedCreatePodSandBox", "-o", "jsonpath={.items[*].message}")
-		if !strings.Contains(events, "istio-cni") {
-			return fmt.Errorf("its events are %q", events)
-		}
-		t.Log(events)
-		return nil
-	})
+	waitForRefusal(t, n, mesh)
 
 	n.Install(t)
 	if !n.StartedCaptured(t, n.WaitReady(t, mesh)) {

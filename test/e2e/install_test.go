@@ -52,7 +52,12 @@ func waitForLog(t *testing.T, n *testnode.Node, agent *corev1.Pod, words ...stri
 
 func expectNetFiles(t *testing.T, n *testnode.Node, want map[string]testnode.File) {
 	t.Helper()
-	if diff := cmp.Diff(want, n.NetFiles(t)); diff != "" {
+	expectSameFiles(t, want, n.NetFiles(t))
+}
+
+func expectSameFiles(t *testing.T, want, got map[string]testnode.File) {
+	t.Helper()
+	if diff := cmp.Diff(want, got); diff != "" {
 		t.Errorf("the configuration directory is not what it was (-want +got):\n%s", diff)
 	}
 }

@@ -14,6 +14,7 @@ import (
 	"github.com/google/go-cmp/cmp"
 	corev1 "k8s.io/api/core/v1"
 
+	"github.com/mesh-capture/istio-cni/internal/cni/netconf"
 	"github.com/mesh-capture/istio-cni/internal/testutil/testnode"
 )
 
@@ -109,7 +110,10 @@ func expectNodeState(t *testing.T, n *testnode.Node, want map[string]string, exc
 }
 
 func TestHelmUpgradeFromTheLastReleaseAndRollback(t *testing.T) {
-	n := testnode.Shared(t)
+	testHelmUpgradeFromTheLastReleaseAndRollback(t, testnode.Shared(t))
+}
+
+func testHelmUpgradeFromTheLastReleaseAndRollback(t *testing.T, n *testnode.Node) {
 	artifacts, release, tree := loadBothBuilds(t, n)
 	before := nodeState(t, n)
 	running := &residents{n: n}
@@ -125,6 +129,7 @@ func TestHelmUpgradeFromTheLastReleaseAndRollback(t *testing.T) {
 		n.InstallChart(t, testnode.Chart)
 		agent = tree.expectOnNode(t, n)
 	})
+	expectForm(t, n, testnode.PrimaryConfig)
 	running.add(t, agent, "after-upgrade")
 	running.expectAcceptedBy(t, agent)
 	running.expectUndisturbed(t)
@@ -133,6 +138,7 @@ func TestHelmUpgradeFromTheLastReleaseAndRollback(t *testing.T) {
 		n.Helm(t, "rollback", testnode.Release)
 		agent = release.expectOnNode(t, n)
 	})
+	expectLayout(t, n, []string{"ptp", netconf.Type}, testnode.PrimaryFile)
 	running.add(t, agent, "after-rollback")
 	running.expectAcceptedBy(t, agent)
 
@@ -144,9 +150,18 @@ func TestHelmUpgradeFromTheLastReleaseAndRollback(t *testing.T) {
 	// Three things stay on purpose. The runtime needs the plugin to delete the pods that it added, the
 	// kubelet made the run directory, and the plugin has logged there if it ran while no agent did.
 	const plugin, runDir, pluginLog = "/opt/cni/bin/istio-cni", "/var/run/istio-cni", "/var/run/istio-cni/istio-cni.log"
-	expectNodeState(t, n, before, plugin, runDir, pluginLog)
+	var unknownToRelease []string
+	if n.Runtime == testnode.Containerd2 {
+		unknownToRelease = append(unknownToRelease, "/opt/cni/bin/"+netconf.DropInType) // the plugin's second name
+	}
+	expectNodeState(t, n, before, append(unknownToRelease, plugin, runDir, pluginLog)...)
 
 	n.Delete(t, running.pods...)
-	n.Run(t, release.program("install-cni"), "uninstall", "--purge", "--mounted-cni-net-dir=/etc/cni/net.d", "--mounted-cni-bin-dir=/opt/cni/bin")
+	purge := func(b build) {
+		n.Run(t, b.program("install-cni"), "uninstall", "--purge", "--mounted-cni-net-dir=/etc/cni/net.d", "--mounted-cni-bin-dir=/opt/cni/bin")
+	}
+	purge(release)
+	expectNodeState(t, n, before, append(unknownToRelease, runDir)...)
+	purge(tree)
 	expectNodeState(t, n, before, runDir)
 }

@@ -4,6 +4,7 @@ import (
 	_ "embed"
 	"encoding/json"
 	"fmt"
+	"net/url"
 	"os"
 	"path/filepath"
 	"runtime"
@@ -96,18 +97,33 @@ func (n *Node) writeFiles(t testing.TB) {
 	}
 	standIn := testenv.Build(t, "./internal/testutil/testnode/standin")
 	check(t, os.Symlink(standIn, filepath.Join(n.Dir, "standin")))
-	writeStandInImage(t, filepath.Join(n.Dir, "standin.tar"), standIn)
+	writeImage(t, filepath.Join(n.Dir, "standin.tar"), StandInImage, map[string]string{"/bin/standin": standIn}, "/bin/standin")
 }
 
-func writeStandInImage(t testing.TB, archive, standIn string) {
+// LoadPrograms loads an image that has busybox and some static programs, each given as its path in the image
+// and its file on the machine. It does so once for the node and the name.
+func (n *Node) LoadPrograms(t testing.TB, imageName string, programs map[string]string) {
 	t.Helper()
-	layer := image.Layer{"/tmp": image.TempDir()}
-	check(t, layer.AddProgram("/bin/standin", standIn))
+	archive := filepath.Join(n.Dir, url.PathEscape(imageName)+".tar")
+	if _, done := n.loaded.Load(archive); !done {
+		writeImage(t, archive, imageName, programs)
+		n.LoadArchive(t, archive)
+	}
+}
+
+func writeImage(t testing.TB, archive, imageName string, programs map[string]string, entrypoint ...string) {
+	t.Helper()
+	layer := image.Layer{"/tmp": image.TempDir(), "/etc/passwd": image.Text("root:x:0:0::/:/bin/sh\n")}
+	for path, file := range programs {
+		check(t, layer.AddProgram(path, file))
+	}
 	check(t, layer.AddProgram("/bin/busybox", testenv.Program(t, "busybox")))
 	for _, applet := range []string{"sh", "sleep", "true", "false", "cat", "echo", "ls", "id"} {
 		layer["/bin/"+applet] = image.Link("busybox")
 	}
-	img, err := image.Build(runtime.GOARCH, v1.Config{Entrypoint: []string{"/bin/standin"}, Cmd: []string{"pause"}, Env: []string{"PATH=/bin"}}, layer)
+	img, err := image.Build(runtime.GOARCH, v1.Config{Entrypoint: entrypoint, Cmd: []string{"pause"}, Env: []string{"PATH=/bin"}}, layer)
 	check(t, err)
-	check(t, image.Save(archive, name.MustParseReference(StandInImage).(name.Tag), img))
+	tag, err := name.NewTag(imageName)
+	check(t, err)
+	check(t, image.Save(archive, tag, img))
 }

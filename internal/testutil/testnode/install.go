@@ -251,7 +251,7 @@ func (n *Node) describeIfFailed(t testing.TB) {
 	for _, args := range [][]string{
 		{"ls", "-lR", "/etc/cni/net.d"},
 		{"kubectl", "get", "pods", "--all-namespaces", "-o", "wide"},
-		{"kubectl", "get", "events", "--field-selector", "type=Warning"},
+		{"kubectl", "get", "events", "--all-namespaces", "--field-selector", "type=Warning"},
 		{"kubectl", "logs", "-n", Namespace, "-l", "k8s-app=istio-cni-node", "--tail", "40"},
 		{"tail", "-n", "10", "/var/run/istio-cni/" + netconf.LogFile},
 	} {

@@ -80,19 +80,20 @@ func Plugins(config []byte) ([]string, error) {
 func (n *Node) Chain() ([]string, error) {
 	// Loading takes several reads. The runtime loads again when a file has changed meanwhile, and so does this.
 	for {
-		path, content, err := n.firstFile()
+		path, content, err := n.FirstFile()
 		if err != nil {
 			return nil, err
 		}
 		types, err := n.chainOf(path, content)
-		pathNow, contentNow, _ := n.firstFile() // the next round meets the error
+		pathNow, contentNow, _ := n.FirstFile() // the next round meets the error
 		if path == pathNow && bytes.Equal(content, contentNow) {
 			return types, err
 		}
 	}
 }
 
-func (n *Node) firstFile() (path string, content []byte, err error) {
+// FirstFile returns the configuration that the runtime would use now.
+func (n *Node) FirstFile() (path string, content []byte, err error) {
 	for range 3 { // it may be renamed between the listing and the reading
 		var paths []string
 		if paths, err = libcni.ConfFiles(n.NetDir, []string{".conf", ".conflist", ".json"}); len(paths) == 0 {

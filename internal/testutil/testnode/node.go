@@ -243,6 +243,9 @@ func (n *Node) run(t testing.TB) {
 
 	n.Config, err = clientcmd.BuildConfigFromFlags("", n.Kubeconfig)
 	check(t, err)
+	// Given the files, client-go would keep reloading them after the node has gone.
+	check(t, rest.LoadTLSFiles(n.Config))
+	n.Config.CAFile, n.Config.CertFile, n.Config.KeyFile = "", "", ""
 	n.Config.Dial, n.Config.QPS = n.Dial, -1
 	n.Config.Proxy = func(*http.Request) (*url.URL, error) { return nil, nil }
 	n.Config.WarningHandler = rest.NoWarnings{}
