@@ -83,8 +83,8 @@ func TestAVersionWithGKEOffersBothBinaryDirectories(t *testing.T) {
 	// onNode is where a path of the container's leads.
 	onNode := func(path string) string {
 		for _, mount := range objects.container(t).VolumeMounts {
-			if rest, found := strings.CutPrefix(path, mount.MountPath+"/"); found {
-				return paths[mount.Name] + "/" + rest
+			if rest, found := strings.CutPrefix(path, mount.MountPath); found {
+				return paths[mount.Name] + rest
 			}
 		}
 		return ""
@@ -92,7 +92,7 @@ func TestAVersionWithGKEOffersBothBinaryDirectories(t *testing.T) {
 	expect(t, "the directories",
 		[]string{env["CNI_BIN_DIR"], onNode(env["MOUNTED_CNI_BIN_DIR"]), env["FALLBACK_CNI_BIN_DIR"], onNode(env["MOUNTED_FALLBACK_CNI_BIN_DIR"])},
 		[]string{"/home/kubernetes/bin", "/home/kubernetes/bin", "/opt/cni/bin", "/opt/cni/bin"})
-	expect(t, "the mounts, which both kinds of node must have", []string{paths["cni-bin-dir"], paths["cni-fallback-bin-dir"]}, []string{"/home", "/opt"})
+	expect(t, "the mounts, which must not need a new directory in /opt", []string{paths["cni-bin-dir"], paths["cni-fallback-bin-dir"]}, []string{"/home/kubernetes/bin", "/opt"})
 }
 
 func TestSettings(t *testing.T) {

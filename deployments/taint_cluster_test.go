@@ -283,7 +283,7 @@ func uninstallingUntaints(t *testing.T, c cluster) {
 	expect(t, "those of a node from after", c.Register(t, testkube.NewNode("second", ourTaint)), ourTaint+" "+testkube.NotReady+" "+second)
 
 	// As when the namespace is deleted, which leaves the policy.
-	c.run(t, "", "kubectl", "delete", "serviceaccount", "istio-cni")
+	c.run(t, "", "kubectl", "delete", "serviceaccount", "istio-cni-startup-taint")
 	c.awaitTaints(t, testkube.NewNode("third"), testkube.NotReady)
 
 	c.helmWithHook(t, func(token string) {

@@ -154,7 +154,7 @@ func onlyNodesThatGetAnAgentAreTainted(t *testing.T, c cluster) {
 		}
 		objects := render(t, string(text), servedBeta)
 		pods, texts = append(pods, objects.daemonSet(t).Spec.Template.Spec), append(texts, string(text))
-		for _, id := range []string{taintPolicy, strings.Replace(taintPolicy, "/", "Binding/", 1)} {
+		for _, id := range []string{"ServiceAccount/istio-cni-startup-taint", taintPolicy, strings.Replace(taintPolicy, "/", "Binding/", 1)} {
 			manifests = append(manifests, strings.ReplaceAll(objects[id], "istio-cni-startup-taint", fmt.Sprint("drawn-", i)))
 		}
 	}

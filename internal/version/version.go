@@ -2,7 +2,7 @@
 package version
 
 // Version is the release's semantic version. The Makefile reads it from here.
-const Version = "0.1.0"
+const Version = "0.2.0"
 
 // commit is set by the linker.
 var commit string

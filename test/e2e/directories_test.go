@@ -109,14 +109,14 @@ func TestAClusterWithGKEInItsVersionNeedsNoValue(t *testing.T) {
 		})
 		waitForLog(t, n, n.WaitForAgent(t), "installed "+filepath.Join(binDir, "istio-cni"))
 		n.ExpectCaptured(t, n.StartPod(t, testnode.SidecarPod("from"+strings.ReplaceAll(binDir, "/", "-"))))
-		if n.Try("test", "-d", otherDir, "-a", "!", "-L", otherDir).Code == 0 {
-			t.Errorf("%s was made", otherDir)
+		if files := n.Run(t, "find", otherDir, "-mindepth", "1"); files != "" {
+			t.Errorf("the directory that the runtime does not use has:\n%s", files)
 		}
 	}
-	t.Run("on a node of Google Distributed Cloud", func(t *testing.T) { expectCaptureFrom(t, "/opt/cni/bin", "/home/kubernetes") })
+	t.Run("on a node of Google Distributed Cloud", func(t *testing.T) { expectCaptureFrom(t, "/opt/cni/bin", "/home/kubernetes/bin") })
 	t.Run("on a node of GKE, whose /opt is read-only", func(t *testing.T) {
 		// This node's containerd keeps looking in /opt/cni/bin. A link leads it on, and is a dead end in a container.
-		n.Run(t, "sh", "-ec", `mkdir /home/kubernetes; cp -a "$0" /home/kubernetes/bin; rm -f /home/kubernetes/bin/istio-cni*
+		n.Run(t, "sh", "-ec", `mkdir -p /home/kubernetes/bin; cp -a "$0/." /home/kubernetes/bin; rm -f /home/kubernetes/bin/istio-cni*
 			mount -t tmpfs tmpfs /opt/cni; ln -s /home/kubernetes/bin /opt/cni/bin; mount -o remount,ro /opt/cni`, n.BinDir)
 		t.Cleanup(func() { n.Run(t, "umount", "--lazy", "/opt/cni") })
 		expectCaptureFrom(t, "/home/kubernetes/bin", "/opt/cni/bin")

@@ -3,6 +3,6 @@ apiVersion: v2
 name: cni
 description: Captures the traffic of a service mesh's pods on every node, without privileged init containers
 type: application
-version: 0.1.0
-appVersion: 0.1.0
+version: 0.2.0
+appVersion: 0.2.0
 keywords: [istio, cni, service-mesh]

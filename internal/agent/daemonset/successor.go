@@ -79,6 +79,9 @@ func successor(own, next blueprint) install.Successor {
 	case own.sameImage(next) && next.istioChart && !own.istioChart:
 		// Istio's chart will not let it watch the DaemonSet, so it could not hand over in its turn.
 		return install.SuccessorInline
+	case own.sameImage(next) && own.nodeFiles > 0 && next.nodeFiles == 0:
+		// The chart has gone back, and a tag such as latest may have gone back with it.
+		return install.SuccessorInline
 	case own.sameImage(next):
 		return install.SuccessorCurrent
 	case inlineOnlyTag.MatchString(next.tag()):

@@ -14,6 +14,7 @@ import (
 
 	"github.com/mesh-capture/istio-cni/internal/agent/install"
 	"github.com/mesh-capture/istio-cni/internal/testutil/testenv"
+	"github.com/mesh-capture/istio-cni/internal/version"
 )
 
 const (
@@ -71,15 +72,16 @@ func TestSuccessor(t *testing.T) {
 		own, next blueprint
 		want      install.Successor
 	}{
-		"a restart":                               {usual, usual, current},
-		"a changed setting":                       {usual, with(ours, thisImage, "2"), current},
-		"an upgrade":                              {usual, with(ours, laterImage, "2"), current},
-		"an upgrade by digest":                    {usual, with(ours, opaqueImage, "2"), current},
-		"an upgrade with Istio's variables":       {usual, with(oursWithIstiosVariable, laterImage, "2"), current},
-		"an upgrade of builds numbered as Istio":  {with(ours, "cni:1.27.0", "1"), with(ours, "cni:1.28.0", "2"), current},
-		"the last release's chart, this image":    {usual, with(released, thisImage, "2"), current},
-		"a restart from a mirror, unannotated":    {with(released, "mirror/install-cni:0.2.0", "4"), with(released, thisImage, "4"), current},
-		"a change under Istio's chart and a Role": {with(istios, thisImage, "1"), with(istios, thisImage, "2"), current},
+		"a restart": {usual, usual, current},
+		"the last release's chart, with a tag that moves": {usual, with(released, thisImage, "2"), inline},
+		"this version from another registry":              {usual, with(ours, "mirror.example.com/install-cni:"+version.Version, "2"), current},
+		"a changed setting":                               {usual, with(ours, thisImage, "2"), current},
+		"an upgrade":                                      {usual, with(ours, laterImage, "2"), current},
+		"an upgrade by digest":                            {usual, with(ours, opaqueImage, "2"), current},
+		"an upgrade with Istio's variables":               {usual, with(oursWithIstiosVariable, laterImage, "2"), current},
+		"an upgrade of builds numbered as Istio":          {with(ours, "cni:1.27.0", "1"), with(ours, "cni:1.28.0", "2"), current},
+		"a restart from a mirror, unannotated":            {with(released, "mirror/install-cni:0.2.0", "4"), with(released, thisImage, "4"), current},
+		"a change under Istio's chart and a Role":         {with(istios, thisImage, "1"), with(istios, thisImage, "2"), current},
 
 		"the last release":                    {usual, with(released, releasedImage, "2"), inline},
 		"the last release by digest":          {usual, with(released, opaqueImage, "2"), inline},

@@ -291,8 +291,8 @@ func TestGKEIsDetected(t *testing.T) {
 
 	gke.ok("manifest generate --cluster-specific --set profile=cni", "namespace: kube-system", "/home/kubernetes/bin")
 	gke.ok(installCNI)
-	if volumes := s.kubectl("get", "-n", "kube-system", agentSet, "-o", "jsonpath={..hostPath.path}"); !strings.HasPrefix(volumes, "/home /opt ") {
-		t.Errorf("the host paths are %s, and not the parents of both kinds of node's binary directory", volumes)
+	if volumes := s.kubectl("get", "-n", "kube-system", agentSet, "-o", "jsonpath={..hostPath.path}"); !strings.HasPrefix(volumes, "/home/kubernetes/bin /opt ") {
+		t.Errorf("the host paths are %s, and do not hold both kinds of node's binary directory", volumes)
 	}
 	front.Close()
 	gke.exits(1, installCNI, "check --kubeconfig")

@@ -119,7 +119,7 @@ spec:
             {{- end }}
           volumeMounts:
             {{- if $v.eitherBinDir }}
-            - {name: cni-bin-dir, mountPath: /host/home}
+            - {name: cni-bin-dir, mountPath: /host/home/kubernetes/bin}
             - {name: cni-fallback-bin-dir, mountPath: /host/opt}
             {{- else }}
             - {name: cni-bin-dir, mountPath: /host/opt/cni/bin}
@@ -130,15 +130,12 @@ spec:
             - {name: cni-host-procfs, mountPath: /host/proc, readOnly: true}
             {{- end }}
       volumes:
-        {{- if $v.eitherBinDir }}
-        {{- /* Every node has these. For a deeper path that a node lacks, the runtime would make it, or fail on a read-only /opt. */}}
-        - name: cni-bin-dir
-          hostPath: {path: /home}
-        - name: cni-fallback-bin-dir
-          hostPath: {path: /opt}
-        {{- else }}
         - name: cni-bin-dir
           hostPath: {path: {{ toJson $v.cniBinDir }}}
+        {{- if $v.eitherBinDir }}
+        {{- /* Not /opt/cni/bin: where that is missing the runtime would make it, and GKE's /opt is read-only. */}}
+        - name: cni-fallback-bin-dir
+          hostPath: {path: /opt}
         {{- end }}
         - name: cni-net-dir
           hostPath: {path: {{ toJson $v.cniConfDir }}}

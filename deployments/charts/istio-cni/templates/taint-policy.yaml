@@ -13,8 +13,8 @@ spec:
   failurePolicy: Ignore
   reinvocationPolicy: Never
   {{- /*
-  Deleting the namespace leaves this policy with no agent to undo its work, so it applies only while the agent's
-  service account exists. The DaemonSet would say more, but an API server stops its cache of a parameter's kind
+  Deleting the namespace, or going back to an operator that does not know this kind, leaves this policy with no agent
+  to undo its work. So it applies only while the service account below exists. The DaemonSet would say more, but an API server stops its cache of a parameter's kind
   for good when the last policy that uses it goes, unless it caches that kind anyway, as it does this one.
   */}}
   paramKind: {apiVersion: v1, kind: ServiceAccount}
@@ -56,5 +56,16 @@ metadata:
   labels: {{- include "cni.labels" (list . $v (dict "app" "istio-cni")) | nindent 4 }}
 spec:
   policyName: istio-cni-startup-taint
-  paramRef: {name: istio-cni, namespace: {{ .Release.Namespace | quote }}, parameterNotFoundAction: Allow}
+  paramRef: {name: istio-cni-startup-taint, namespace: {{ .Release.Namespace | quote }}, parameterNotFoundAction: Allow}
+{{- end }}
+{{- if and $key $api (ne $v.global.resourceScope "cluster") }}
+---
+{{- /* Nothing runs as this account. It is the policy's switch. */}}
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: istio-cni-startup-taint
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- include "cni.labels" (list . $v (dict "app" "istio-cni")) | nindent 4 }}
+automountServiceAccountToken: false
 {{- end }}
