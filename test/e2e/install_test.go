@@ -109,7 +109,9 @@ func TestHelmInstallThenUninstall(t *testing.T) {
 		for series, want := range map[string]float64{
 			`istio_cni_install_ready`:                                          1,
 			`istio_cni_plugin_adds_total{result="captured",step="agent"}`:      3,
-			`istio_cni_plugin_adds_total{result="skipped",step="annotations"}`: 2,
+			`istio_cni_plugin_adds_total{result="skipped",step="annotations"}`: 1,
+			// Only the agent can confirm that a pod really has istio-init.
+			`istio_cni_plugin_adds_total{result="skipped",step="agent"}`: 1,
 		} {
 			if metrics[series] != want {
 				t.Errorf("%s is %v, want %v", series, metrics[series], want)
