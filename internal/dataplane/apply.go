@@ -84,6 +84,10 @@ func (n *Namespace) Apply(ctx context.Context, wanted Wanted, options Options) (
 			result.Backend = backend
 		default:
 			result, err = update(ctx, want, backendsHolding(tables), options)
+			// iptables-save prints the rules of a dormant table too, so they can read as right and capture nothing.
+			if err == nil && !result.Changed && !captured {
+				err = fmt.Errorf("%w: %s has the pod's rules, but no packet enters them", detect.ErrNotSeen, result.Backend)
+			}
 			// Leftovers that nothing enters do not tie the pod to a backend that cannot be written.
 			if errors.Is(err, detect.ErrNotSeen) && !slices.ContainsFunc(tables, detect.Table.InUse) && !mayBeInUse(result.Backend) {
 				result, err = n.create(ctx, want, options)

@@ -158,6 +158,17 @@ func TestADormantTableIsNotCapture(t *testing.T) {
 	p.WantCaptured(false)
 }
 
+func TestRulesInADormantTableDoNotPassForApplied(t *testing.T) {
+	p, c := open(t, testnet.NewFixture(t, v4), netfilter.IptablesNFT), mesh(t, nil)
+	p.apply(c, Complete, true)
+	p.Run("", "nft", "add table ip nat { flags dormant; }")
+	options := Options{Backends: []netfilter.Backend{netfilter.IptablesNFT, netfilter.Nftables}, Existing: ReplaceIfDifferent}
+	if got, err := p.netns.Apply(t.Context(), Sidecar{Config: c}, options); err != nil || got.Backend != netfilter.Nftables {
+		t.Errorf("got %+v, %v", got, err)
+	}
+	p.WantCaptured(true)
+}
+
 func TestUndoingSparesTablesThatAreNotOnlyOurs(t *testing.T) {
 	p := open(t, testnet.NewFixture(t, v4), netfilter.Nftables)
 	p.Run("", "nft", "add table ip raw")
