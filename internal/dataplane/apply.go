@@ -34,6 +34,8 @@ func Differs(err error) bool {
 
 // Options are Apply's choices.
 type Options struct {
+	// Note records the captured flows in the namespace, as Namespace.Note does, without entering it again.
+	Note bool
 	// Backends are tried in order in a namespace with no rules, and none means netfilter.Auto. In any
 	// other namespace the existing rules decide, so that a pod never has two backends.
 	Backends []netfilter.Backend
@@ -92,6 +94,9 @@ func (n *Namespace) Apply(ctx context.Context, wanted Wanted, options Options) (
 			if errors.Is(err, detect.ErrNotSeen) && !slices.ContainsFunc(tables, detect.Table.InUse) && !mayBeInUse(result.Backend) {
 				result, err = n.create(ctx, want, options)
 			}
+		}
+		if err == nil && options.Note {
+			_ = note(want.Flows) // the pod is captured all the same, and CHECK can do without
 		}
 		return err
 	})

@@ -133,17 +133,20 @@ const notePrefix = "istio-cni captured: "
 // that the kernel keeps for people and never acts on. It outlasts any flush of the rules, and unlike a
 // file it goes with the namespace, so nothing has to remove it. Someone else's alias is left alone.
 func (n *Namespace) Note(flows Flows) error {
-	return n.doPrivileged(func() error {
-		alias, err := loopbackAlias()
-		note := notePrefix + flows.String()
-		if err != nil || alias == note || alias != "" && !strings.HasPrefix(alias, notePrefix) {
-			return err
-		}
-		if err := netlink.LinkSetAlias(loopback(), note); err != nil {
-			return fmt.Errorf("set the alias of lo: %w", err)
-		}
-		return nil
-	})
+	return n.doPrivileged(func() error { return note(flows) })
+}
+
+// note is Note for the calling thread's namespace.
+func note(flows Flows) error {
+	alias, err := loopbackAlias()
+	text := notePrefix + flows.String()
+	if err != nil || alias == text || alias != "" && !strings.HasPrefix(alias, notePrefix) {
+		return err
+	}
+	if err := netlink.LinkSetAlias(loopback(), text); err != nil {
+		return fmt.Errorf("set the alias of lo: %w", err)
+	}
+	return nil
 }
 
 // Noted returns what Note recorded, if it did. Words that a later release may add are ignored.

@@ -23,6 +23,8 @@ type Pod struct {
 
 // State is all that one policy needs in a namespace.
 type State struct {
+	// Flows are those that the rules capture, for Options.Note.
+	Flows  Flows
 	Policy *netfilter.Policy
 	// Families are the ones to capture.
 	Families []capture.Family
@@ -73,6 +75,7 @@ func (s Sidecar) StateFor(pod Pod) State {
 	state := State{
 		Policy:     netfilter.Sidecar,
 		Families:   families,
+		Flows:      FlowsOf(s.Config, pod.Addrs),
 		Rules:      func() capture.Ruleset { return capture.Rules(config, families...) },
 		Hooks:      []Hook{{capture.NAT, capture.Output}},
 		Route:      MarkRoute{Mark: config.TProxyMark, Table: config.TProxyTable},

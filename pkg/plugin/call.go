@@ -11,7 +11,6 @@ import (
 
 	"github.com/mesh-capture/istio-cni/internal/cni/agentapi"
 	"github.com/mesh-capture/istio-cni/internal/cni/netconf"
-	"github.com/mesh-capture/istio-cni/internal/mesh/sidecar"
 )
 
 // call is one invocation of the plugin by the container runtime: what came on standard input and in the
@@ -29,8 +28,8 @@ type call struct {
 	agent       *agentapi.Client
 	started     time.Time
 
-	// proxyDecision is what decide returned, if it looked the pod up and found a proxy's container in it.
-	proxyDecision *sidecar.Decision
+	// hasProxy is whether decide looked the pod up and found a proxy's container in it.
+	hasProxy bool
 }
 
 func newCall(args *skel.CmdArgs) (*call, error) {

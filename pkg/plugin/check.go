@@ -64,22 +64,12 @@ func (c *call) passInDoubt(why error) {
 	fmt.Fprintf(os.Stderr, "istio-cni: pod %v passes CHECK because its capture could not be verified: %v\n", c.pod, why)
 }
 
-// noteCapture leaves in the pod what its ADD captured, which may be nothing, so that CHECK needs no
-// lookup. A pod with no proxy is not touched. If this fails, CHECK works as for an earlier release's pod.
-func (c *call) noteCapture(result agentapi.Result) {
-	if c.proxyDecision == nil || result == agentapi.Failed {
-		return
+// noteSkipped records in a pod that has a proxy that ADD captured nothing, so that CHECK passes even if the
+// pod asks for capture later. A failure is ignored, since CHECK can do without the note.
+func (c *call) noteSkipped() {
+	if c.hasProxy {
+		_ = c.inPod(func(_ context.Context, netns *dataplane.Namespace) error { return netns.Note(0) })
 	}
-	_ = c.inPod(func(_ context.Context, netns *dataplane.Namespace) error {
-		if !c.proxyDecision.Capture {
-			return netns.Note(0)
-		}
-		addrs, err := netns.Addrs()
-		if err != nil {
-			return err
-		}
-		return netns.Note(dataplane.FlowsOf(c.proxyDecision.Config, addrs))
-	})
 }
 
 // lostFlows returns the flows that the pod once had captured, can still use, and has captured no longer.

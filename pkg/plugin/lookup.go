@@ -56,7 +56,7 @@ func (c *call) decide() (sidecar.Decision, agentapi.Step, error) {
 		return decision, step, coded{types.ErrInvalidNetworkConfig, err}
 	}
 	if _, hasProxy := pod.Container(sidecar.ProxyContainer); hasProxy {
-		c.proxyDecision = &decision
+		c.hasProxy = true
 	}
 	return decision, step, nil
 }

@@ -70,8 +70,12 @@ func add(args *skel.CmdArgs, stdout io.Writer) error {
 func (c *call) capture(report *agentapi.Report) error {
 	decision, step, err := c.decide()
 	report.Result, report.Reason, report.Step = agentapi.Skipped, decision.Reason, step
-	if err != nil || !decision.Capture {
+	if err != nil {
 		return err
+	}
+	if !decision.Capture {
+		c.noteSkipped()
+		return nil
 	}
 	backend, err := c.entry.ChosenBackend()
 	if err != nil {
@@ -83,6 +87,7 @@ func (c *call) capture(report *agentapi.Report) error {
 			// If the pod's settings have changed since an earlier ADD, it gets what it asks for now.
 			Existing:            dataplane.ReplaceIfDifferent,
 			AwaitLoopbackPlugin: true,
+			Note:                true,
 		}
 		applied, err := netns.Apply(ctx, wanted(decision), options)
 		report.Result, report.Backend, report.PassedOver = agentapi.Captured, string(applied.Backend), applied.PassedOver.Strings()

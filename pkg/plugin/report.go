@@ -16,10 +16,8 @@ import (
 // memory on most nodes.
 const maxLogBytes = 2 << 20
 
-// send records how an ADD ended: in the pod, for CHECK, and with the agent or else in the log file. None
-// of that can fail the ADD.
+// send records how an ADD ended, with the agent or else in the log file. Neither can fail the ADD.
 func (c *call) send(report agentapi.Report) {
-	c.noteCapture(report.Result)
 	if c.agent.Report(report) == nil {
 		return
 	}

@@ -32,7 +32,8 @@ const (
 func BenchmarkAgent(b *testing.B) {
 	testenv.Root(b)
 	server := testkube.Start(b)
-	n := testagent.NewNode(b, server, testagent.WatchDaemonSet())
+	n := testagent.NewNode(b, server, testagent.WatchDaemonSet(),
+		testagent.Rule("", "nodes", "list", "watch"), testagent.Rule("", "namespaces", "get", "list", "watch"))
 	plugin, err := os.ReadFile(testenv.Build(b, "istio-cni"))
 	n.Must(err)
 	n.Write("image/istio-cni", string(plugin))
