@@ -138,6 +138,8 @@ linters:
       forbid:
         - pattern: ^fmt\.Print(f|ln)?$
           msg: write to the io.Writer that main passed in; the plugin's stdout belongs to the runtime
+        - pattern: ^Pdeathsig$|\.Pdeathsig$
+          msg: the signal comes when the forking thread ends, which Go may do at any time; use testenv.Start
     errcheck:
       exclude-functions: [fmt.Fprint, fmt.Fprintf, fmt.Fprintln]
     nolintlint:

@@ -1,6 +1,7 @@
 package agent
 
 import (
+	"fmt"
 	"net/http"
 	"os"
 	"path/filepath"
@@ -43,6 +44,7 @@ func newMountedNode(t *testing.T, seesNode bool) *mountedNode {
 	runtime.LockOSThread()
 	n.Must(unix.Unshare(unix.CLONE_NEWNS))
 	n.Must(unix.Mount("", "/", "", unix.MS_REC|unix.MS_PRIVATE, ""))
+	n.Mounts = fmt.Sprintf("/proc/%d/task/%d/ns/mnt", os.Getpid(), unix.Gettid())
 	t.Cleanup(n.unmount)
 	return n
 }

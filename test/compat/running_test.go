@@ -213,18 +213,15 @@ func TestOperatorInstallKeepsItsVariables(t *testing.T) {
 
 func startDaemon(t *testing.T, c checkout, metricsPort string, args, env []string) daemon {
 	t.Helper()
-	ctx, kill := context.WithCancel(context.Background())
 	var log bytes.Buffer
-	p := c.command(ctx, t, t.TempDir(), args, env)
+	p := c.command(context.Background(), t, t.TempDir(), args, env)
 	p.Stdout, p.Stderr = &log, &log
 	t.Cleanup(func() {
-		kill()
-		_ = p.Wait() // it says that it was killed
 		if t.Failed() {
 			t.Logf("the log of %s:\n%s", args[0], &log)
 		}
 	})
-	must(t, p.Start())
+	testenv.Start(t, p.Cmd)
 	return daemon{process: p, metricsPort: metricsPort}
 }
 

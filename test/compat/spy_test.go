@@ -9,7 +9,6 @@ import (
 	"os/exec"
 	"path/filepath"
 	"strings"
-	"syscall"
 	"testing"
 
 	"github.com/mesh-capture/istio-cni/internal/testutil/testenv"
@@ -60,7 +59,6 @@ func (c checkout) command(ctx context.Context, t *testing.T, dir string, args, e
 	cmd := exec.CommandContext(ctx, c.program(t, args[0]), args[1:]...)
 	cmd.Dir = dir
 	cmd.Env = append([]string{"PATH=" + os.Getenv("PATH"), "SPY_LOG=" + log.Name()}, env...)
-	cmd.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
 	return process{Cmd: cmd, spyLog: log.Name()}
 }
 

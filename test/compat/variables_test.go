@@ -65,7 +65,8 @@ func (i invocation) try(t *testing.T, c checkout, env ...string) (p process, out
 		env[n] = strings.ReplaceAll(env[n], dirPlaceholder, dir)
 	}
 	p = c.command(ctx, t, dir, args, env)
-	p.SysProcAttr.Cloneflags = syscall.CLONE_NEWNET // whatever a variable makes it do, the machine's rules are safe
+	// Whatever a variable makes it do, the machine's rules are safe.
+	p.SysProcAttr = &syscall.SysProcAttr{Cloneflags: syscall.CLONE_NEWNET}
 	out, err := p.CombinedOutput()
 	if p.ProcessState == nil || ctx.Err() != nil {
 		t.Fatalf("%s: %s with %q did not run to its end: %v\n%s", c.name, i.command, env, err, out)

@@ -24,11 +24,8 @@ func NewNetns(t testing.TB, addresses ...string) *Netns {
 	t.Helper()
 	testenv.Root(t)
 	holder := exec.Command("sleep", "3600")
-	holder.SysProcAttr = &syscall.SysProcAttr{Cloneflags: syscall.CLONE_NEWNET, Pdeathsig: syscall.SIGKILL}
-	if err := holder.Start(); err != nil {
-		t.Fatal(err)
-	}
-	t.Cleanup(func() { _, _ = holder.Process.Kill(), holder.Wait() }) // it says that it was killed
+	holder.SysProcAttr = &syscall.SysProcAttr{Cloneflags: syscall.CLONE_NEWNET}
+	testenv.Start(t, holder)
 	ns := &Netns{fmt.Sprintf("/proc/%d/ns/net", holder.Process.Pid), t}
 	script := "ip link set lo up; ip link add eth0 type veth peer name peer; ip link set eth0 up"
 	for _, address := range addresses {

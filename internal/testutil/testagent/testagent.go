@@ -36,6 +36,8 @@ type Node struct {
 	Server *testkube.Server
 	// Dir holds image, bin, net.d, run and account.
 	Dir string
+	// Mounts, if set, is the file of the mount namespace in which install-cni runs.
+	Mounts string
 
 	t testing.TB
 	// serverURL is the Server's, or its proxy's.
@@ -95,7 +97,9 @@ func (n *Node) Command(words ...string) *exec.Cmd {
 	server, err := url.Parse(n.serverURL)
 	n.Must(err)
 	cmd := exec.Command(testenv.Build(n.t, "install-cni"), "--ctrlz_port=0")
-	cmd.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
+	if n.Mounts != "" {
+		cmd = exec.Command(testenv.Program(n.t, "nsenter"), append([]string{"--mount=" + n.Mounts}, cmd.Args...)...)
+	}
 	cmd.Env = []string{
 		"PATH=/usr/sbin:/usr/bin:/sbin:/bin", "NODE_NAME=" + n.Name, "POD_NAMESPACE=" + n.Name, "POD_NAME=istio-cni-node-test",
 		"KUBERNETES_SERVICE_HOST=" + server.Hostname(), "KUBERNETES_SERVICE_PORT=" + server.Port(),
@@ -131,16 +135,13 @@ func (n *Node) Start(words ...string) *Agent {
 	n.Must(err)
 	defer log.Close()
 	a.cmd.Stdout, a.cmd.Stderr, a.log = log, log, filepath.Base(log.Name())
-	n.Must(a.cmd.Start())
-	a.Process = a.cmd.Process
 	n.t.Cleanup(func() {
-		if a.Process.Kill() == nil {
-			_ = a.cmd.Wait() // it says that it was killed
-		}
 		if n.t.Failed() {
 			n.t.Logf("the agent's log:\n%s", a.Log())
 		}
 	})
+	testenv.Start(n.t, a.cmd)
+	a.Process = a.cmd.Process
 	return a
 }
 

@@ -8,7 +8,6 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
-	"runtime"
 	"strconv"
 	"strings"
 	"sync"
@@ -182,18 +181,12 @@ func start(paths map[string]string, flags ...Flags) (_ *Server, err error) {
 		}
 	}
 
-	// The death signal follows the thread that forked, so that thread is kept until the end.
-	started, done := make(chan error), make(chan struct{})
-	go func() {
-		runtime.LockOSThread()
-		var err error
+	release, err := testenv.OnKeptThread(func() (err error) {
 		s.Config, err = env.Start()
-		started <- err
-		<-done
-	}()
-	err = <-started
+		return err
+	})
 	s.stop = func() error {
-		defer close(done)
+		defer release()
 		return errors.Join(env.Stop(), os.RemoveAll(dir))
 	}
 	if err != nil {
