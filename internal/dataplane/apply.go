@@ -78,7 +78,10 @@ func (n *Namespace) Apply(ctx context.Context, wanted Wanted, options Options) (
 		if err != nil {
 			return err
 		}
-		backend, captured := capturingBackend(tables, want)
+		backend, captured, err := capturingBackend(tables, want)
+		if err != nil {
+			return err
+		}
 		switch {
 		case len(tables) == 0:
 			result, err = n.create(ctx, want, options)

@@ -47,19 +47,27 @@ func backendsHolding(tables detect.Tables) []netfilter.Backend {
 	return append(inUse, idle...)
 }
 
-// capturingBackend returns the backend whose rules are hooked in everywhere that the State needs them to be.
-func capturingBackend(tables detect.Tables, want State) (netfilter.Backend, bool) {
+// capturingBackend returns the backend whose rules are hooked in everywhere that the State needs them to be,
+// and lead each of its flows to the proxy. The tables must be the calling thread's.
+func capturingBackend(tables detect.Tables, want State) (_ netfilter.Backend, captured bool, err error) {
 	for _, backend := range backendsHolding(tables) {
 		families, hooks := want.Families, want.Hooks
 		// Istio's own tables serve both families at once, and we know only where they take outbound traffic.
 		if backend == netfilter.IstioNftables {
 			families, hooks = []capture.Family{capture.IPv4}, []Hook{{capture.NAT, capture.Output}}
 		}
-		if hookedIn(tables.On(backend), families, hooks) {
-			return backend, true
+		if !hookedIn(tables.On(backend), families, hooks) {
+			continue
+		}
+		live, err := flowsIn(tables.On(backend))
+		if err != nil {
+			return "", false, err
+		}
+		if want.Flows&^live == 0 {
+			return backend, true, nil
 		}
 	}
-	return "", false
+	return "", false, nil
 }
 
 func hookedIn(tables detect.Tables, families []capture.Family, hooks []Hook) bool {

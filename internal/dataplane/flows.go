@@ -103,27 +103,33 @@ func (n *Namespace) LiveFlows() (flows Flows, err error) {
 		if err != nil {
 			return err
 		}
-		for _, t := range tables.Of(netfilter.Sidecar) {
-			// Istio's own tables cannot be followed, so they get the benefit of the doubt.
-			if t.Backend == netfilter.IstioNftables && t.Name == capture.NAT && slices.Contains(t.Hooked, capture.Output) {
-				flows = IPv4Flows | IPv6Flows
-			}
-			for _, path := range flowPaths {
-				if t.Name != path.start.Table {
-					continue
-				}
-				reached, err := t.Reaches(path.start.Chain, path.end)
-				if err != nil {
-					return err
-				}
-				if reached {
-					flows |= path.flows & familyFlows(t.Family)
-				}
-			}
-		}
-		return nil
+		flows, err = flowsIn(tables.Of(netfilter.Sidecar))
+		return err
 	})
 	return flows, err
+}
+
+// flowsIn follows the jumps in a sidecar's tables, which must be the calling thread's.
+func flowsIn(tables detect.Tables) (flows Flows, err error) {
+	for _, t := range tables {
+		// Istio's own tables cannot be followed, so they get the benefit of the doubt.
+		if t.Backend == netfilter.IstioNftables && t.Name == capture.NAT && slices.Contains(t.Hooked, capture.Output) {
+			flows = IPv4Flows | IPv6Flows
+		}
+		for _, path := range flowPaths {
+			if t.Name != path.start.Table {
+				continue
+			}
+			reached, err := t.Reaches(path.start.Chain, path.end)
+			if err != nil {
+				return 0, err
+			}
+			if reached {
+				flows |= path.flows & familyFlows(t.Family)
+			}
+		}
+	}
+	return flows, nil
 }
 
 // notePrefix starts the note. Running pods carry it, so it never changes.

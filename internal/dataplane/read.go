@@ -1,6 +1,7 @@
 package dataplane
 
 import (
+	"cmp"
 	"context"
 	"errors"
 
@@ -9,14 +10,14 @@ import (
 	"github.com/mesh-capture/istio-cni/pkg/capture"
 )
 
-// Captured reports whether some backend has the wanted policy's rules hooked in for each family and
-// direction, whoever wrote them and whatever they say. Another policy's rules give a
+// Captured reports whether, on some backend, the wanted policy's rules lead to the proxy in each family and
+// direction, whoever wrote them and whatever they match. Another policy's rules give a
 // *netfilter.OtherPolicyError. It starts no process and takes no lock.
 func (n *Namespace) Captured(wanted Wanted) (backend netfilter.Backend, captured bool, err error) {
 	err = n.doPrivileged(func() error {
 		want, tables, err := observe(wanted)
 		if err == nil {
-			backend, captured = capturingBackend(tables, want)
+			backend, captured, err = capturingBackend(tables, want)
 		}
 		return err
 	})
@@ -41,8 +42,8 @@ func (n *Namespace) Check(ctx context.Context, wanted Wanted) (backend netfilter
 		if backend != netfilter.IstioNftables {
 			return check(ctx, want, backend)
 		}
-		if _, captured := capturingBackend(tables, want); !captured {
-			return ErrNoRules
+		if _, captured, err := capturingBackend(tables, want); !captured {
+			return cmp.Or(err, ErrNoRules)
 		}
 		return checkRoutes(want)
 	})

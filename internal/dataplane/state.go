@@ -23,7 +23,7 @@ type Pod struct {
 
 // State is all that one policy needs in a namespace.
 type State struct {
-	// Flows are those that the rules capture, for Options.Note.
+	// Flows are those that the rules lead to a sidecar. A pod counts as captured only while it has them all.
 	Flows  Flows
 	Policy *netfilter.Policy
 	// Families are the ones to capture.

@@ -124,7 +124,8 @@ func TestARunningPodIsRepairedOnlyOnRequest(t *testing.T) {
 
 // foreignRules is a script that captures a pod, but not as we would.
 func foreignRules(program string) string {
-	return fmt.Sprintf("%[1]s -N ISTIO_REDIRECT; %[1]s -A ISTIO_REDIRECT -p tcp -j REDIRECT --to-ports 9; %[1]s -A OUTPUT -j ISTIO_REDIRECT; %[1]s -A PREROUTING -j ISTIO_REDIRECT", program+" -t nat")
+	const divert = "%[1]s -t nat -N %[3]s; %[1]s -t nat -A %[3]s -p tcp -j REDIRECT --to-ports 9; %[1]s -t nat -A %[2]s -j %[3]s"
+	return fmt.Sprintf(divert, program, "OUTPUT", "ISTIO_REDIRECT") + "; " + fmt.Sprintf(divert, program, "PREROUTING", "ISTIO_IN_REDIRECT")
 }
 
 func TestRulesThatExistAreNeverChanged(t *testing.T) {
@@ -184,6 +185,20 @@ func TestRulesThatArePartlyGoneAreReportedAndLeft(t *testing.T) {
 	if got := rules(ns.Netns); got != left {
 		t.Errorf("got\n%s\nwant\n%s", got, left)
 	}
+}
+
+func TestAPodWhoseJumpsLeadNowhereIsUncaptured(t *testing.T) {
+	n := newNodeWithProc(t)
+	pod := n.pod("web", testagent.Running())
+	ns := n.sandbox(pod)
+	a := n.start(inPlace, "REPAIR_RUNNING_PODS=true")
+	a.WaitMetric(repaired, 1)
+	ns.Run("nft flush chain ip istio-proxy-nat ISTIO_REDIRECT")
+	if got := ns.traffic.Send(ns.traffic.Out(capture.IPv4, 80)).Server; got != "peer" {
+		t.Fatalf("the call reached %s, so the pod has lost nothing", got)
+	}
+	n.wantEvents(pod, "only some of the pod's capture rules", "CaptureRepaired")
+	a.WaitMetric(gauge("uncaptured"), 1)
 }
 
 func TestWhatIsNeverRepaired(t *testing.T) {
