@@ -3,7 +3,6 @@ package agent
 import (
 	"context"
 	"fmt"
-	"os"
 	"path/filepath"
 	"slices"
 
@@ -51,22 +50,16 @@ func (b *binDirChoice) choose(c install.Config) (dir hostdir.Dir, guessed bool) 
 	}
 	for _, programs := range [][]string{primaryPrograms, {"loopback"}} {
 		for _, dir := range []hostdir.Dir{b.usual, b.fallback} {
-			lacks := func(program string) bool { return !exists(filepath.Join(dir.Mounted, program)) }
+			lacks := func(program string) bool { return !hostdir.Exists(filepath.Join(dir.Mounted, program)) }
 			if len(programs) > 0 && !slices.ContainsFunc(programs, lacks) {
 				return dir, false
 			}
 		}
 	}
-	if !exists(b.usual.Mounted) && exists(b.fallback.Mounted) {
+	if !hostdir.Exists(b.usual.Mounted) && hostdir.Exists(b.fallback.Mounted) {
 		return b.fallback, true
 	}
 	return b.usual, true
-}
-
-// exists does not follow a link, whose target is in the node's terms.
-func exists(path string) bool {
-	_, err := os.Lstat(path)
-	return err == nil
 }
 
 // confirmBinDir is the part that restarts an agent whose guess turns out to be wrong.

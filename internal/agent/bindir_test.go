@@ -7,6 +7,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/mesh-capture/istio-cni/internal/agent/hostdir"
 	"github.com/mesh-capture/istio-cni/internal/testutil/testagent"
 	"github.com/mesh-capture/istio-cni/internal/testutil/testkube"
 )
@@ -42,11 +43,11 @@ func TestThePluginGoesWhereThePrimaryCNIsProgramsAre(t *testing.T) {
 					t.Errorf("the plugin is in %s: %v", dir, got)
 				}
 				existed := slices.ContainsFunc(tc.files, func(file string) bool { return filepath.Dir(file) == dir })
-				if exists(n.Path(dir)) != existed {
+				if hostdir.Exists(n.Path(dir)) != existed {
 					t.Errorf("the agent made %s", dir)
 				}
 			}
-			if out, err := n.Command(append(eitherBinDir(n), "uninstall", "--purge")...).CombinedOutput(); err != nil || exists(n.Path(tc.want+"/istio-cni")) {
+			if out, err := n.Command(append(eitherBinDir(n), "uninstall", "--purge")...).CombinedOutput(); err != nil || hostdir.Exists(n.Path(tc.want+"/istio-cni")) {
 				t.Errorf("uninstall did not find the plugin: %v\n%s", err, out)
 			}
 		})

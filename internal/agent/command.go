@@ -159,9 +159,9 @@ func doctorCommand(s *settings, env Environment) *cobra.Command {
 			kube.RouteLogs(slog.New(slog.DiscardHandler)) // the report has every failure
 			config := doctor.Config{
 				NodeName: s.nodeName, ProcDir: s.procDir, HealthPort: s.healthPort, Install: s.install, Repair: s.repair,
+				StartupTaint: s.taint.key,
 			}
 			report := doctor.Examine(cmd.Context(), config)
-			report.CheckStartupTaint(cmd.Context(), config, s.taint.key)
 			return errors.Join(write(report, cmd.OutOrStdout()), report.Err())
 		},
 	}

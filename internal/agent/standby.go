@@ -57,7 +57,7 @@ func couldTakeOver(c install.Config) error {
 		// Release 0.1.0 makes no claims, but its files show where it works.
 		dir, _ := c.ReadDir() // Preflight has read it
 		sameConf = len(dir.DropIns) > 0 || slices.ContainsFunc(dir.Files, func(f install.ConfFile) bool { return len(f.Entries) > 0 })
-		sameBin = exists(filepath.Join(c.BinDir, netconf.Type))
+		sameBin = hostdir.Exists(filepath.Join(c.BinDir, netconf.Type))
 	}
 	differs := func(dir, value string) error {
 		return remedy.Wrap(fmt.Errorf("%s is not the directory that it uses", dir), "correct %s, or if the change is meant, delete the other agent's pod", value)

@@ -11,6 +11,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/mesh-capture/istio-cni/internal/agent/hostdir"
 	"github.com/mesh-capture/istio-cni/internal/dataplane"
 	"github.com/mesh-capture/istio-cni/internal/dataplane/probe"
 	"github.com/mesh-capture/istio-cni/internal/mesh"
@@ -59,7 +60,7 @@ func tryBackends(ctx context.Context) trials {
 	var done trials
 	for _, backend := range netfilter.Auto.Candidates() {
 		// A trial would load the legacy modules on a node that has no use for them.
-		if backend == netfilter.IptablesLegacy && done[0].err == nil && !exists("/proc/net/ip_tables_names") {
+		if backend == netfilter.IptablesLegacy && done[0].err == nil && !hostdir.Exists("/proc/net/ip_tables_names") {
 			continue
 		}
 		result, err := tryCapture(ctx, defaultPod, backend)

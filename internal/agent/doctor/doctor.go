@@ -11,6 +11,8 @@ import (
 	"net/http"
 	"time"
 
+	corev1 "k8s.io/api/core/v1"
+
 	"github.com/mesh-capture/istio-cni/internal/agent/install"
 	"github.com/mesh-capture/istio-cni/internal/agent/kube"
 	"github.com/mesh-capture/istio-cni/internal/agent/podcache"
@@ -40,15 +42,19 @@ type Config struct {
 	Install    install.Config
 	// Repair says how to recognise a pod that failed validation.
 	Repair repair.Config
+	// StartupTaint is that taint's key, or empty while it is off.
+	StartupTaint string
 }
 
 // Examine runs every check, causes before effects.
 func Examine(ctx context.Context, c Config) Report {
 	r := Report{Node: c.NodeName, Version: version.String(), OK: true}
 	client := kube.New(c.Install.Server, c.Install.Credential)
-	host := findHost(ctx, c, client)
+	// Most checks do without the Node, since the credential and pods checks report what keeps it from being read.
+	node, nodeErr := c.readNode(ctx, client)
+	host := findHost(c.ProcDir, node)
 	dir, err := c.Install.ReadDir()
-	files, runtime := dir.Files, c.runtime(ctx, client)
+	files, runtime := dir.Files, install.Runtime(node.Status.NodeInfo.ContainerRuntimeVersion)
 
 	r.add("config-directory", c.configDirectory(host, files, err))
 	r.add("binary-directory", c.binaryDirectory(host, c.Install.Choose(dir, runtime).Files))
@@ -64,7 +70,16 @@ func Examine(ctx context.Context, c Config) Report {
 	r.add("host-backends", c.hostBackends(host))
 	r.add("capture", c.capture(ctx, host, trials))
 	r.add("pods", c.pods(ctx, client)...)
+	r.add("startup-taint", c.startupTaint(node, nodeErr, r.OK)...)
 	return r
+}
+
+// readNode returns an empty Node if it fails.
+func (c Config) readNode(ctx context.Context, client *kube.Client) (*corev1.Node, error) {
+	ctx, cancel := context.WithTimeout(ctx, attemptTimeout)
+	defer cancel()
+	node := &corev1.Node{}
+	return node, client.Get(ctx, kube.Target{Resource: kube.Nodes, Name: c.NodeName}, node)
 }
 
 func (c Config) credential(ctx context.Context) Check {
@@ -127,7 +142,7 @@ func (c Config) pods(ctx context.Context, client *kube.Client) []Check {
 		case found.Obstacle != nil:
 			checks = append(checks, fromError(Fail, fmt.Errorf("%s is not captured: %w", name, found.Obstacle)))
 		case found.State == repair.Uncaptured:
-			checks = append(checks, fail(name+" is not captured: it has no rules", "recreate the pod, or set repair.runningPods=true"))
+			checks = append(checks, fail(name+" is not captured: some or all of its rules are missing", "recreate the pod, or set repair.runningPods=true"))
 		case scanErr != nil:
 			checks = append(checks, skip(name+": "+scanErr.Error()))
 		case found.State == repair.Captured:

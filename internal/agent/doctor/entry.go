@@ -1,28 +1,15 @@
 package doctor
 
 import (
-	"context"
 	"fmt"
 	"path"
 	"reflect"
 	"slices"
 
-	corev1 "k8s.io/api/core/v1"
-
 	"github.com/mesh-capture/istio-cni/internal/agent/install"
-	"github.com/mesh-capture/istio-cni/internal/agent/kube"
 	"github.com/mesh-capture/istio-cni/internal/cni/conflist"
 	"github.com/mesh-capture/istio-cni/internal/cni/netconf"
 )
-
-// runtime returns the node's container runtime, or nothing if the API server does not say.
-func (c Config) runtime(ctx context.Context, client *kube.Client) install.Runtime {
-	ctx, cancel := context.WithTimeout(ctx, attemptTimeout)
-	defer cancel()
-	var node corev1.Node
-	_ = client.Get(ctx, kube.Target{Resource: kube.Nodes, Name: c.NodeName}, &node) // the credential and pods checks report a failure
-	return install.Runtime(node.Status.NodeInfo.ContainerRuntimeVersion)
-}
 
 // runtimesChoice is what the runtime uses, whatever cniConfFileName says.
 func (c Config) runtimesChoice(dir install.Dir, runtime install.Runtime) install.Choice {

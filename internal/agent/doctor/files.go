@@ -11,6 +11,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/mesh-capture/istio-cni/internal/agent/hostdir"
 	"github.com/mesh-capture/istio-cni/internal/agent/install"
 	"github.com/mesh-capture/istio-cni/internal/cni/netconf"
 )
@@ -52,7 +53,7 @@ func (c Config) binaryDirectory(h host, chosen []install.ConfFile) Check {
 	if err := unix.Access(c.Install.BinDir, unix.W_OK); err != nil {
 		return fail(fmt.Sprintf("%s cannot be written: %v", dir, err), remedy)
 	}
-	if len(programs) > 0 && !holdsPrimary(func(program string) bool { return exists(filepath.Join(c.Install.BinDir, program)) }) {
+	if len(programs) > 0 && !holdsPrimary(func(program string) bool { return hostdir.Exists(filepath.Join(c.Install.BinDir, program)) }) {
 		return fail(fmt.Sprintf("%s has none of the primary CNI's programs (%s), so it is probably not where the runtime looks", dir, strings.Join(programs, ", ")), remedy)
 	}
 	return pass("%s", dir)
@@ -69,7 +70,7 @@ func (c Config) binaries(ctx context.Context, dir install.Dir) []Check {
 
 func (c Config) binary(ctx context.Context, program string) Check {
 	installed, name := filepath.Join(c.Install.BinDir, program), filepath.Join(c.Install.HostBinDir, program)
-	if !exists(installed) {
+	if !hostdir.Exists(installed) {
 		return fail(name+" is missing, so no pod can start while the entry is loaded", restartAgent)
 	}
 	// What is not the image's own file is not run.

@@ -1,7 +1,6 @@
 package doctor
 
 import (
-	"context"
 	"os"
 	"path/filepath"
 	"slices"
@@ -9,7 +8,7 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 
-	"github.com/mesh-capture/istio-cni/internal/agent/kube"
+	"github.com/mesh-capture/istio-cni/internal/agent/hostdir"
 	"github.com/mesh-capture/istio-cni/internal/cni/conflist"
 )
 
@@ -42,15 +41,11 @@ type host struct {
 	likelyPlatforms []platform
 }
 
-func findHost(ctx context.Context, c Config, client *kube.Client) host {
-	h := host{root: filepath.Join(c.ProcDir, "1", "root")}
+func findHost(procDir string, node *corev1.Node) host {
+	h := host{root: filepath.Join(procDir, "1", "root")}
 	if _, err := os.Stat(h.root); err != nil {
 		h.root = ""
 	}
-	var node corev1.Node
-	ctx, cancel := context.WithTimeout(ctx, attemptTimeout)
-	defer cancel()
-	_ = client.Get(ctx, kube.Target{Resource: kube.Nodes, Name: c.NodeName}, &node) // the credential and pods checks report a failure
 	for _, p := range platforms {
 		_, hasLabel := node.Labels[p.label]
 		hasVersion := p.version != "" && strings.Contains(node.Status.NodeInfo.KubeletVersion, p.version)
@@ -61,12 +56,8 @@ func findHost(ctx context.Context, c Config, client *kube.Client) host {
 	return h
 }
 
-func (h host) has(path string) bool { return h.root != "" && exists(filepath.Join(h.root, path)) }
-
-// exists does not follow a link, whose target is in the node's terms.
-func exists(path string) bool {
-	_, err := os.Lstat(path)
-	return err == nil
+func (h host) has(path string) bool {
+	return h.root != "" && hostdir.Exists(filepath.Join(h.root, path))
 }
 
 func (h host) hasConfigIn(dir string) bool {

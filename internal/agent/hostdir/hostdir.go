@@ -101,6 +101,12 @@ func (m Mount) NodeHas(name string) bool {
 	return err == nil
 }
 
+// Exists reports whether there is a file at a path. It does not follow a link, whose target is in the node's terms.
+func Exists(path string) bool {
+	_, err := os.Lstat(path)
+	return err == nil
+}
+
 func (m Mount) compareWithNode() (State, error) {
 	onNode, err := m.statOnNode(m.Host)
 	if errors.Is(err, fs.ErrNotExist) {
