@@ -4,6 +4,9 @@ import (
 	"strings"
 	"testing"
 
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
+
 	"github.com/mesh-capture/istio-cni/internal/testutil/testkube"
 )
 
@@ -29,6 +32,42 @@ func TestNoNodeKeepsTheStartupTaint(t *testing.T) {
 		if got := s.Taints(t, name); got != other+" "+testkube.NotReady {
 			t.Errorf("after %s, the node's taints are %q", end, got)
 		}
+	}
+}
+
+func TestAKeyChangeThatCouldNotFreeANodeIsFinishedByTheNextRun(t *testing.T) {
+	const install = "install -y --set profile=cni --set values.cni.startupTaint.enabled=true --set values.cni.startupTaint.key="
+	s := newSession(t)
+	t.Cleanup(func() { s.kubectl("delete", "nodes", "--all") })
+	s.ok(install + "first")
+	s.Register(t, testkube.NewNode("waiting", "first:NoSchedule"))
+	freeze := s.file(`
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata: {name: freeze}
+spec:
+  matchConstraints: {resourceRules: [{apiGroups: [""], apiVersions: [v1], operations: [UPDATE], resources: [nodes]}]}
+  validations: [{expression: "false", message: nodes are frozen}]
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata: {name: freeze}
+spec: {policyName: freeze, validationActions: [Deny]}`)
+	frozen := func() bool {
+		_, err := s.Client.CoreV1().Nodes().Patch(t.Context(), "waiting", types.MergePatchType,
+			[]byte(`{"spec": {"unschedulable": true}}`), metav1.PatchOptions{DryRun: []string{metav1.DryRunAll}})
+		return err != nil
+	}
+	s.kubectl("apply", "-f", freeze)
+	t.Cleanup(func() { s.kubectl("delete", "--ignore-not-found", "-f", freeze) })
+	testkube.Eventually(t, "nodes are frozen", frozen)
+	s.exits(1, install+"second", "remove the taint first from node waiting")
+
+	s.kubectl("delete", "-f", freeze)
+	testkube.Eventually(t, "nodes can be changed", func() bool { return !frozen() })
+	s.ok(install+"second", "nodes freed of the taint first: 1")
+	if got := s.Taints(t, "waiting"); got != testkube.NotReady {
+		t.Errorf("the node's taints are %q", got)
 	}
 }
 

@@ -121,6 +121,7 @@ func (c *Client) applyComponent(ctx context.Context, p *Plan, component render.C
 	}
 
 	var crds []client.Object
+	var keyChanges []item
 	for _, it := range p.items[component.Name] {
 		if len(crds) > 0 && !isKind(it.stamped, crdKind) {
 			if err := c.awaitReady(ctx, component.Name, crds, Options{Timeout: time.Minute, Progress: p.options.Progress}); err != nil {
@@ -132,6 +133,10 @@ func (c *Client) applyComponent(ctx context.Context, p *Plan, component render.C
 		if it.upToDate {
 			continue
 		}
+		if it.live != nil && taintKey(it.live) != "" && taintKey(it.live) != taintKey(it.stamped) {
+			keyChanges = append(keyChanges, it)
+			continue
+		}
 		if err := c.apply(ctx, owner, it.stamped); err != nil {
 			return changes, err
 		}
@@ -140,12 +145,15 @@ func (c *Client) applyComponent(ctx context.Context, p *Plan, component render.C
 			crds = append(crds, it.stamped)
 		}
 	}
-	for _, it := range p.items[component.Name] {
-		if it.live != nil && taintKey(it.live) != "" && taintKey(it.live) != taintKey(it.stamped) {
-			if err := c.untaint(ctx, taintKey(it.live), true, p.options); err != nil {
-				return changes, err
-			}
+	// The record of the start-up taint's old key stays until no node has that taint, so that a run which fails can be repeated.
+	for _, it := range keyChanges {
+		if err := c.untaint(ctx, taintKey(it.live), true, p.options); err != nil {
+			return changes, err
 		}
+		if err := c.apply(ctx, owner, it.stamped); err != nil {
+			return changes, err
+		}
+		changes = append(changes, it.change)
 	}
 	return changes, c.awaitReady(ctx, component.Name, objects, p.options)
 }
