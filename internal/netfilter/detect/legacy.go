@@ -69,33 +69,41 @@ func legacyOutlines(family capture.Family) ([]outline, error) {
 
 // fetch copies a table out of the kernel, as iptables-legacy does.
 func (f legacyFamily) fetch(table string) (info, entries []byte, err error) {
-	fd, err := unix.Socket(f.domain, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)
-	if err != nil {
-		return nil, nil, err
-	}
-	defer unix.Close(fd)
-	get := func(option int, buffer []byte) error {
-		copy(buffer, table)
-		length := uint32(len(buffer))
-		_, _, errno := unix.Syscall6(unix.SYS_GETSOCKOPT, uintptr(fd), uintptr(f.level), uintptr(option),
-			uintptr(unsafe.Pointer(&buffer[0])), uintptr(unsafe.Pointer(&length)), 0)
-		if errno != 0 {
-			return errno
-		}
-		return nil
-	}
 	for range 5 { // EAGAIN: the table changed between the two calls
 		info = make([]byte, infoLength)
-		if err = get(soGetInfo, info); err != nil {
+		if err = f.ask(soGetInfo, table, info); err != nil {
 			return nil, nil, err
 		}
 		entries = make([]byte, entriesStart+u32(info, infoSize))
 		copy(entries[entriesSize:], info[infoSize:])
-		if err = get(soGetEntries, entries); !errors.Is(err, unix.EAGAIN) {
+		if err = f.ask(soGetEntries, table, entries); !errors.Is(err, unix.EAGAIN) {
 			break
 		}
 	}
 	return info, entries[entriesStart:], err
+}
+
+// AskLegacy puts a question about a table, a match or a target to legacy iptables' part of the kernel, and
+// returns only how it ended. size is that of the option's structure, which starts with the name.
+func AskLegacy(family capture.Family, option int, name string, size int) error {
+	return legacyFamilies[family].ask(option, name, make([]byte, size))
+}
+
+// ask is getsockopt with a buffer that holds the question as well as the answer, which package unix lacks.
+func (f legacyFamily) ask(option int, name string, buffer []byte) error {
+	fd, err := unix.Socket(f.domain, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)
+	if err != nil {
+		return err
+	}
+	defer unix.Close(fd)
+	copy(buffer, name)
+	length := uint32(len(buffer))
+	_, _, errno := unix.Syscall6(unix.SYS_GETSOCKOPT, uintptr(fd), uintptr(f.level), uintptr(option),
+		uintptr(unsafe.Pointer(&buffer[0])), uintptr(unsafe.Pointer(&length)), 0)
+	if errno != 0 {
+		return errno
+	}
+	return nil
 }
 
 // scan walks a table's entries. A chain is an ERROR entry that holds its name, its rules, and a final

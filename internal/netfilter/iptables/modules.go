@@ -9,12 +9,12 @@ import (
 	"slices"
 	"strings"
 	"time"
-	"unsafe"
 
 	"github.com/mdlayher/netlink"
 	"golang.org/x/sys/unix"
 
 	"github.com/mesh-capture/istio-cni/internal/netfilter"
+	"github.com/mesh-capture/istio-cni/internal/netfilter/detect"
 	"github.com/mesh-capture/istio-cni/pkg/capture"
 )
 
@@ -77,7 +77,7 @@ func (d Driver) Modules(rules capture.Ruleset) netfilter.Modules {
 			f := legacyFamilies[t.Family]
 			modules.Add(netfilter.Module{Name: f.module, Absent: func() bool { return d.lacksLegacy(t.TableID) }})
 			modules.Add(netfilter.Module{Name: f.tablePrefix + string(t.Name), Absent: func() bool {
-				return errors.Is(f.getOption(soGetInfo, padded(string(t.Name), infoLength)), unix.ENOENT)
+				return errors.Is(detect.AskLegacy(t.Family, soGetInfo, string(t.Name), infoLength), unix.ENOENT)
 			}})
 		}
 	} else {
@@ -130,13 +130,12 @@ var standardTarget = extension{target: true}
 
 type legacyFamily struct {
 	module, tablePrefix           string
-	domain, level                 int
 	matchRevision, targetRevision int
 }
 
 var legacyFamilies = map[capture.Family]legacyFamily{
-	capture.IPv4: {"ip_tables", "iptable_", unix.AF_INET, unix.SOL_IP, 66, 67},
-	capture.IPv6: {"ip6_tables", "ip6table_", unix.AF_INET6, unix.SOL_IPV6, 68, 69},
+	capture.IPv4: {"ip_tables", "iptable_", 66, 67},
+	capture.IPv6: {"ip6_tables", "ip6table_", 68, 69},
 }
 
 // askLegacy asks for revision 0 of an extension. One that has only later revisions gives EPROTONOSUPPORT.
@@ -146,28 +145,7 @@ func askLegacy(family capture.Family, e extension) error {
 	if e.target {
 		option = f.targetRevision
 	}
-	return f.getOption(option, padded(e.name, revisionLength))
-}
-
-func padded(name string, length int) []byte {
-	buffer := make([]byte, length)
-	copy(buffer, name)
-	return buffer
-}
-
-func (f legacyFamily) getOption(option int, buffer []byte) error {
-	fd, err := unix.Socket(f.domain, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)
-	if err != nil {
-		return err
-	}
-	defer unix.Close(fd)
-	length := uint32(len(buffer))
-	_, _, errno := unix.Syscall6(unix.SYS_GETSOCKOPT, uintptr(fd), uintptr(f.level), uintptr(option),
-		uintptr(unsafe.Pointer(&buffer[0])), uintptr(unsafe.Pointer(&length)), 0)
-	if errno != 0 {
-		return errno
-	}
-	return nil
+	return detect.AskLegacy(family, option, e.name, revisionLength)
 }
 
 // askNftCompat is askLegacy for the nft flavour.
@@ -186,7 +164,7 @@ func askNftCompat(family capture.Family, e extension) error {
 	if err != nil {
 		return err
 	}
-	body := append([]byte{byte(legacyFamilies[family].domain), unix.NFNETLINK_V0, 0, 0}, attributes...)
+	body := append([]byte{byte(detect.NftablesFamily(family)), unix.NFNETLINK_V0, 0, 0}, attributes...)
 	request, err := netlink.Message{Data: body, Header: netlink.Header{
 		Length: uint32(unix.NLMSG_HDRLEN + len(body)), Type: unix.NFNL_SUBSYS_NFT_COMPAT<<8 | compatGet, Flags: netlink.Request,
 	}}.MarshalBinary()
