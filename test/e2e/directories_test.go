@@ -14,12 +14,11 @@ import (
 	"github.com/mesh-capture/istio-cni/internal/testutil/testnode"
 )
 
-// coverWithCopy mounts a copy of a directory over it until the test ends. The node's CNI directories are mount
+// coverWithCopy mounts a copy of a directory over it. The node's CNI directories are mount
 // points, which cannot be moved; in a copy of their parent they can.
 func coverWithCopy(t *testing.T, n *testnode.Node, dir string) {
 	t.Helper()
 	n.Run(t, "sh", "-ec", `copy=$(mktemp -d -p "$1"); cp -a "$0/." "$copy"; mount --bind "$copy" "$0"`, dir, n.Dir)
-	t.Cleanup(func() { n.Run(t, "umount", "--lazy", dir) })
 }
 
 // reloadRuntime has containerd read /etc/cni/net.d again. It watches only the directory that it started with,
@@ -43,6 +42,7 @@ func waitForReadyz(t *testing.T, n *testnode.Node, agent *corev1.Pod, code int, 
 }
 
 func TestTheAgentRecoversWhenItsDirectoriesAreMadeAgain(t *testing.T) {
+	t.Parallel()
 	const (
 		moveBinaries = `mv /opt/cni/bin /opt/cni/bin.old`
 		makeBinaries = `cp -a "$0" /opt/cni/bin`
@@ -60,12 +60,10 @@ func TestTheAgentRecoversWhenItsDirectoriesAreMadeAgain(t *testing.T) {
 		{"all three, with repair off", testnode.Chart, "repair.enabled=false", strings.Join([]string{moveBinaries, deleteConfig, makeBinaries, makeConfig, deleteRunDir}, "; "), ""},
 	} {
 		t.Run(tc.name, func(t *testing.T) {
-			n := testnode.Shared(t)
-			t.Cleanup(func() { reloadRuntime(t, n) })
+			n := newNode(t)
 			coverWithCopy(t, n, "/opt/cni")
 			coverWithCopy(t, n, "/etc/cni")
 			n.InstallChart(t, tc.chart, tc.value)
-			t.Cleanup(func() { n.Uninstall(t) })
 			agent := n.Agent(t)
 			waitForReadyz(t, n, agent, http.StatusOK, "ready")
 			reloadRuntime(t, n)
@@ -93,11 +91,10 @@ func TestTheAgentRecoversWhenItsDirectoriesAreMadeAgain(t *testing.T) {
 }
 
 func TestAClusterWithGKEInItsVersionNeedsNoValue(t *testing.T) {
-	n := testnode.Shared(t)
+	n := newNode(t)
 	n.LoadCNIImage(t)
 	// The node shares /home with the machine.
 	n.Run(t, "sh", "-ec", `cd "$(mktemp -d -p "$0")"; mkdir upper work; mount -t overlay overlay -o "lowerdir=/home,upperdir=$PWD/upper,workdir=$PWD/work" /home`, n.Dir)
-	t.Cleanup(func() { n.Run(t, "umount", "--lazy", "/home") })
 	n.Apply(t, "{apiVersion: v1, kind: Namespace, metadata: {name: "+testnode.Namespace+"}}")
 	manifest := n.Helm(t, "template", testnode.Release, testnode.Chart, "--kube-version", "v1.34.1-gke.1200")
 

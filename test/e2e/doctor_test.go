@@ -34,7 +34,7 @@ func doctorFinds(t *testing.T, n *testnode.Node, text string, failing ...string)
 }
 
 func TestDoctor(t *testing.T) {
-	n := testnode.Shared(t)
+	n := newNode(t)
 	n.Install(t)
 	pod := n.StartPod(t, testnode.WithProxyEnv(testnode.MeshPod("web"), "ISTIO_DUAL_STACK", "true"))
 

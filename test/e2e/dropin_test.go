@@ -88,7 +88,8 @@ func (o *exclusiveOwner) reconfigure(config string) error {
 	return o.n.WritePrimary(config)
 }
 
-func testNoPodEscapesAnOwnerThatUndoesEveryEdit(t *testing.T, n *testnode.Node) {
+func TestNoPodEscapesAnOwnerThatUndoesEveryEdit(t *testing.T) {
+	n := newNodeOn(t, testnode.Containerd2)
 	before := n.NetFiles(t)
 	owner := &exclusiveOwner{n: n, config: testnode.PrimaryConfig}
 	stopOwner := sync.OnceValue(testnode.WatchConfig(t, owner.enforce))

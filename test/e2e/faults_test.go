@@ -32,7 +32,7 @@ func watchEntry(t *testing.T, n *testnode.Node) func() {
 }
 
 func TestNoPodEscapesThroughRollingRestarts(t *testing.T) {
-	n := testnode.Shared(t)
+	n := newNode(t)
 	// With no repair and no istio-validation, nothing covers for the plugin.
 	n.Install(t, "repair.enabled=false")
 	expectEntryThroughout := watchEntry(t, n)
@@ -90,7 +90,7 @@ func TestNoPodEscapesThroughRollingRestarts(t *testing.T) {
 }
 
 func TestNodeRecoversFromAReboot(t *testing.T) {
-	n := testnode.Shared(t)
+	n := newNode(t)
 	n.Install(t, "repair.enabled=false")
 	pods := startAll(t, n, testnode.SidecarPod("mesh"), testnode.PlainPod("plain"))
 	pods["agent"] = n.Agent(t)
@@ -133,7 +133,7 @@ func waitForRefusal(t *testing.T, n *testnode.Node, pod *corev1.Pod) {
 }
 
 func TestOnlyMeshPodsWaitForADeadAgentAndCredential(t *testing.T) {
-	n := testnode.Shared(t)
+	n := newNode(t)
 	n.Install(t, "podLookupTimeout=2s")
 	running := n.StartPod(t, testnode.SidecarPod("running"))
 
@@ -166,7 +166,7 @@ func TestOnlyMeshPodsWaitForADeadAgentAndCredential(t *testing.T) {
 }
 
 func TestPrimarysLastWriteSurvives(t *testing.T) {
-	n := testnode.Shared(t)
+	n := newNode(t)
 	n.Install(t)
 	primary := filepath.Join(n.NetDir, testnode.PrimaryFile)
 	random := rand.New(rand.NewPCG(1, 2))
@@ -195,7 +195,7 @@ func TestPrimarysLastWriteSurvives(t *testing.T) {
 }
 
 func TestCaptureOutlastsTokenRotationAndAnAPIOutage(t *testing.T) {
-	n := testnode.Shared(t)
+	n := newNode(t)
 	n.Install(t, "repair.enabled=false")
 	pod := n.StartPod(t, testnode.SidecarPod("mesh"))
 

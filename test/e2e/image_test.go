@@ -12,7 +12,7 @@ import (
 )
 
 func TestImageServesAsIstioInitOnEveryBackend(t *testing.T) {
-	n := testnode.Shared(t)
+	n := newNode(t)
 	backends := map[string]struct{ flag, list, want string }{
 		"nft":      {"--force-iptables-binary=nft", "iptables-nft-save", "ISTIO_OUTPUT"},
 		"legacy":   {"--force-iptables-binary=legacy", "iptables-legacy-save", "ISTIO_OUTPUT"},
@@ -38,7 +38,7 @@ func TestImageServesAsIstioInitOnEveryBackend(t *testing.T) {
 }
 
 func TestValidationHoldsAPodThatIsNotCaptured(t *testing.T) {
-	n := testnode.Shared(t)
+	n := newNode(t)
 	pod := testnode.MeshPod("held")
 	pod.Spec.RestartPolicy = corev1.RestartPolicyNever
 	pod = n.WaitFor(t, n.Create(t, pod), "to fail", func(pod *corev1.Pod) bool { return pod.Status.Phase == corev1.PodFailed })

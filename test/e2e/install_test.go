@@ -63,7 +63,7 @@ func expectSameFiles(t *testing.T, want, got map[string]testnode.File) {
 }
 
 func TestHelmInstallThenUninstall(t *testing.T) {
-	n := testnode.Shared(t)
+	n := newNode(t)
 	// Keeping another's ownership takes the agent's capabilities as the chart grants them.
 	primary := filepath.Join(n.NetDir, testnode.PrimaryFile)
 	if err := errors.Join(os.Chown(primary, 1234, 4321), os.Chmod(primary, 0o640)); err != nil {
@@ -131,7 +131,7 @@ func TestHelmInstallThenUninstall(t *testing.T) {
 }
 
 func TestValuesReachTheNode(t *testing.T) {
-	n := testnode.Shared(t)
+	n := newNode(t)
 	before := n.NetFiles(t)
 	// With repair off the agent has only its two file capabilities, and the plugin alone does the capturing.
 	n.Install(t, "repair.enabled=false", "backend=nftables")

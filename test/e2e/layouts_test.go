@@ -38,13 +38,9 @@ func useSingleConf(t *testing.T, n *testnode.Node) {
 }
 
 func TestRenamingASingleConfGivesPodsOneNetwork(t *testing.T) {
-	n := testnode.Shared(t)
+	n := newNode(t)
 	n.MaxConfNum = 2
 	n.Reboot(t, func() { useSingleConf(t, n) })
-	t.Cleanup(func() {
-		n.MaxConfNum = 0
-		n.Reboot(t, nil)
-	})
 	before := n.NetFiles(t)
 	expectOneCapturedNetwork := func(name string) {
 		t.Helper()
@@ -74,7 +70,7 @@ func TestRenamingASingleConfGivesPodsOneNetwork(t *testing.T) {
 
 // The runtime watches only the top directory, so it does not see an edit of the link's target by itself.
 func TestRuntimeNoticesAnEditBehindALink(t *testing.T) {
-	n := testnode.Shared(t)
+	n := newNode(t)
 	n.Run(t, "sh", "-ec", `cd /etc/cni/net.d; mkdir real; cp "$0" real/; ln -s "real/$0" .link; mv .link "$0"`, testnode.PrimaryFile)
 	before := n.NetFiles(t)
 

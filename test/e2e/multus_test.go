@@ -67,11 +67,12 @@ func waitForMultus(t *testing.T, n *testnode.Node) {
 }
 
 func TestMultusFirst(t *testing.T) {
+	t.Parallel()
 	type pairing struct {
 		runtime          testnode.Runtime
 		kind, cniVersion string
 	}
-	pairings := []pairing{{testnode.Containerd1, "thin", "0.3.1"}}
+	pairings := []pairing{{testnode.Containerd1, "thin", "0.3.1"}, {testnode.Containerd2, "thin", "1.0.0"}}
 	if realMultus != "" { // thick Multus has no stand-in, and the rest would lengthen every run
 		pairings = append(pairings,
 			pairing{testnode.Containerd1, "thick", "0.3.1"}, pairing{testnode.Containerd1, "thin", "1.0.0"},
@@ -79,7 +80,7 @@ func TestMultusFirst(t *testing.T) {
 	}
 	for _, p := range pairings {
 		t.Run(fmt.Sprint(p.kind, " with CNI ", p.cniVersion, " on ", p.runtime), func(t *testing.T) {
-			testBehindMultus(t, testnode.SharedOn(t, p.runtime), p.kind, p.cniVersion)
+			testBehindMultus(t, newNodeOn(t, p.runtime), p.kind, p.cniVersion)
 		})
 	}
 }

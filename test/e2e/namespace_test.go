@@ -9,12 +9,9 @@ import (
 )
 
 func TestDeletingTheNamespaceUninstalls(t *testing.T) {
-	n := testnode.Shared(t)
+	n := newNode(t)
 	before := n.NetFiles(t)
 	n.Install(t)
-	// Helm's record of the release goes with the namespace, and the cluster-wide objects stay.
-	manifest := n.Helm(t, "get", "manifest", testnode.Release)
-	t.Cleanup(func() { n.Pipe(manifest, "kubectl", "delete", "--ignore-not-found", "-f", "-").Must(t) })
 
 	n.Kubectl(t, "delete", "namespace", testnode.Namespace, "--timeout=3m")
 	expectNetFiles(t, n, before)

@@ -50,7 +50,7 @@ type operatorRun struct {
 }
 
 func newOperatorRun(t *testing.T) *operatorRun {
-	n := testnode.Shared(t)
+	n := newNode(t)
 	n.LoadCNIImage(t)
 	r := &operatorRun{T: t, n: n, binary: testenv.Build(t, "istio-operator"), file: filepath.Join(t.TempDir(), "mesh.yaml"), before: n.NetFiles(t)}
 	r.write(operatorResource)
@@ -224,8 +224,6 @@ func TestOperatorController(t *testing.T) {
 	n := r.n
 	n.LoadOperatorImage(t)
 	n.Apply(t, noDaemonSets)
-	lift := func() { n.Pipe(noDaemonSets, "kubectl", "delete", "--ignore-not-found", "-f", "-").Must(t) }
-	t.Cleanup(lift)
 	r.operator("operator", "init")
 	pods, err := n.Client.CoreV1().Pods("istio-operator").List(t.Context(), metav1.ListOptions{})
 	if err != nil || len(pods.Items) != 1 {
@@ -242,7 +240,7 @@ func TestOperatorController(t *testing.T) {
 	r.awaitStatus("ERROR", "held by the test")
 	n.Kubectl(t, "get", "clusterrolebinding/istio-cni")
 	n.Kill(t, n.PID(t, controller, "istio-operator"))
-	lift()
+	n.Pipe(noDaemonSets, "kubectl", "delete", "-f", "-").Must(t)
 	n.WaitFor(t, controller, "a restart", func(pod *corev1.Pod) bool { return pod.Status.ContainerStatuses[0].RestartCount > 0 })
 	r.awaitStatus("HEALTHY", "")
 	r.expectMode("plugin", true)

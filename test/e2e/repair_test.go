@@ -73,7 +73,7 @@ func flushRules(t *testing.T, n *testnode.Node, pod *corev1.Pod) {
 }
 
 func TestAJobThatMissesThePluginCompletesOnItsFirstAttempt(t *testing.T) {
-	n := testnode.Shared(t)
+	n := newNode(t)
 	// The agent waits for a file that never comes, so the runtime's has no entry.
 	n.InstallChart(t, testnode.Chart, "cniConfFileName=99-never.conflist")
 	repairMetric(t, n, `istio_cni_mesh_pods{state="captured"}`, 0)
@@ -100,7 +100,7 @@ func TestAJobThatMissesThePluginCompletesOnItsFirstAttempt(t *testing.T) {
 }
 
 func TestAPodThatStartedBeforeTheAgentIsRepairedInItsSandbox(t *testing.T) {
-	n := testnode.Shared(t)
+	n := newNode(t)
 	pod := n.WaitFor(t, n.Create(t, testnode.WithProxyEnv(quickToFail("early"), "ISTIO_DUAL_STACK", "true")), "to fail validation", failedValidation)
 	sandbox := n.PID(t, pod, "")
 	n.Install(t, "repair.interval=1h")
@@ -116,7 +116,7 @@ func TestAPodThatStartedBeforeTheAgentIsRepairedInItsSandbox(t *testing.T) {
 }
 
 func TestARunningPodWhoseRulesAreFlushed(t *testing.T) {
-	n := testnode.Shared(t)
+	n := newNode(t)
 	n.Install(t, "repair.interval=1s")
 	pod := n.StartPod(t, testnode.MeshPod("flushed"))
 	repairMetric(t, n, `istio_cni_mesh_pods{state="captured"}`, 1)
@@ -147,7 +147,7 @@ func wantOnlyPermission(t *testing.T, n *testnode.Node, allowed string) {
 }
 
 func TestDeleteMode(t *testing.T) {
-	n := testnode.Shared(t)
+	n := newNode(t)
 	n.LoadCNIImage(t)
 	template := quickToFail("")
 	template.Labels = map[string]string{"app": "web"}
@@ -172,7 +172,7 @@ func TestDeleteMode(t *testing.T) {
 }
 
 func TestLabelMode(t *testing.T) {
-	n := testnode.Shared(t)
+	n := newNode(t)
 	broken := n.WaitFor(t, n.Create(t, quickToFail("broken")), "to fail validation", failedValidation)
 	n.Install(t, "repair.repairPods=false", "repair.labelPods=true")
 	wantOnlyPermission(t, n, "patch pods --subresource=status")

@@ -39,14 +39,14 @@ func installIstio(t *testing.T, n *testnode.Node) build {
 	return istio
 }
 
-func TestRollbackToIstio(t *testing.T) { testRollbackToIstio(t, testnode.Shared(t)) }
+func TestRollbackToIstio(t *testing.T) { onEachRuntime(t, testRollbackToIstio) }
 
 func testRollbackToIstio(t *testing.T, n *testnode.Node) {
 	switchFromIstioAndBack(t, n, func(revision int) error { return n.WritePrimary(testnode.PrimaryRevision(revision)) })
 }
 
 func TestRollbackToIstioWithASingleConf(t *testing.T) {
-	testRollbackToIstioWithASingleConf(t, testnode.Shared(t))
+	onEachRuntime(t, testRollbackToIstioWithASingleConf)
 }
 
 func testRollbackToIstioWithASingleConf(t *testing.T, n *testnode.Node) {

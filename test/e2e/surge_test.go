@@ -16,13 +16,12 @@ import (
 )
 
 func TestARolloutWithMaxSurgeToAWrongDirectoryHalts(t *testing.T) {
-	n := testnode.Shared(t)
+	n := newNode(t)
 	const surge = "updateStrategy.rollingUpdate.maxSurge=1,updateStrategy.rollingUpdate.maxUnavailable=0"
 	n.Install(t, surge)
 	working := n.Agent(t)
 	// Nothing in a backup's files tells it from the real directory.
 	n.Run(t, "cp", "-a", "/etc/cni/net.d", "/etc/cni/backup")
-	t.Cleanup(func() { n.Run(t, "rm", "-r", "/etc/cni/backup") })
 
 	n.InstallChart(t, testnode.Chart, surge, "cniConfDir=/etc/cni/backup")
 	var standby *corev1.Pod

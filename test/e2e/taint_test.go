@@ -36,7 +36,7 @@ func TestJobsWaitForANewNodesAgent(t *testing.T) {
 		agentImage = "localhost/mesh-capture/install-cni:late"
 		imageDelay = 15 * time.Second
 	)
-	n := testnode.Shared(t)
+	n := newNode(t)
 	giveAgentImage := func(node *testnode.Node) {
 		node.Run(t, "ctr", "-n", "k8s.io", "images", "tag", "--force", testnode.CNIImage, agentImage)
 	}

@@ -13,7 +13,7 @@ import (
 const istioChart = "test/e2e/testdata/istio-chart"
 
 func TestImageWorksUnderIstiosChart(t *testing.T) {
-	n := testnode.Shared(t)
+	n := newNode(t)
 	before := n.NetFiles(t)
 	n.InstallChart(t, istioChart, "image="+testnode.CNIImage)
 	agent := n.WaitForAgent(t)
@@ -37,7 +37,7 @@ func TestImageWorksUnderIstiosChart(t *testing.T) {
 }
 
 func TestUpgradeFromIstiosChartTakesOverInPlace(t *testing.T) {
-	n := testnode.Shared(t)
+	n := newNode(t)
 	before := n.NetFiles(t)
 	n.LoadCNIImage(t)
 	// Client-side, as Helm 3 made most existing releases.

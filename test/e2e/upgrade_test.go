@@ -110,7 +110,7 @@ func expectNodeState(t *testing.T, n *testnode.Node, want map[string]string, exc
 }
 
 func TestHelmUpgradeFromTheLastReleaseAndRollback(t *testing.T) {
-	testHelmUpgradeFromTheLastReleaseAndRollback(t, testnode.Shared(t))
+	onEachRuntime(t, testHelmUpgradeFromTheLastReleaseAndRollback)
 }
 
 func testHelmUpgradeFromTheLastReleaseAndRollback(t *testing.T, n *testnode.Node) {

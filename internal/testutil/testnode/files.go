@@ -91,7 +91,8 @@ func (n *Node) writeFiles(t testing.TB) {
 		check(t, os.WriteFile(filepath.Join(n.Dir, file), []byte(text), 0o600))
 	}
 	n.writeRuntime(t)
-	n.restoreConfig(t)
+	ranges := strings.NewReplacer(firstAddresses.pods4, n.addresses.pods4, firstAddresses.pods6, n.addresses.pods6)
+	check(t, n.WritePrimary(ranges.Replace(PrimaryConfig)))
 	for _, plugin := range []string{"ptp", "host-local", "loopback", "portmap", "bridge"} {
 		check(t, os.Symlink(filepath.Join(pluginDir, plugin), filepath.Join(n.BinDir, plugin)))
 	}

@@ -1,17 +1,11 @@
 package testnode
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"io"
 	"net/http"
-	"os"
-	"os/exec"
-	"path/filepath"
-	"runtime"
-	"slices"
 	"strconv"
 	"strings"
 	"testing"
@@ -21,96 +15,14 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/mesh-capture/istio-cni/internal/cni/netconf"
-	"github.com/mesh-capture/istio-cni/internal/testutil/testenv"
-	"github.com/mesh-capture/istio-cni/internal/version"
 )
 
-// Where the product goes, and its images under the charts' default names.
+// Where the product goes.
 const (
 	Namespace = "istio-system"
 	Release   = "istio-cni"
 	Chart     = "deployments/charts/istio-cni"
-
-	CNIImage      = "localhost/mesh-capture/install-cni:" + version.Version
-	OperatorImage = "localhost/mesh-capture/operator:" + version.Version
 )
-
-// LoadCNIImage builds CNIImage as `make image` does and loads it, once for the node.
-func (n *Node) LoadCNIImage(t testing.TB) {
-	t.Helper()
-	n.load(t, "install-cni", "install-cni", "istio-cni", "istio-iptables")
-}
-
-// LoadOperatorImage does the same for OperatorImage.
-func (n *Node) LoadOperatorImage(t testing.TB) {
-	t.Helper()
-	n.load(t, "operator", "istio-operator")
-}
-
-func (n *Node) load(t testing.TB, image string, commands ...string) {
-	t.Helper()
-	archive := n.archive(image)
-	if _, err := os.Stat(archive); err != nil {
-		buildImage(t, filepath.Dir(archive), image, commands)
-	}
-	n.LoadArchive(t, archive)
-}
-
-func buildImage(t testing.TB, dir, image string, commands []string) {
-	t.Helper()
-	var bin string
-	for _, command := range commands {
-		bin = filepath.Dir(testenv.Build(t, command))
-	}
-	build := exec.Command(testenv.Build(t, "./deployments/image"),
-		"-images", image, "-cache", filepath.Join(testenv.ToolsDir(), "debian"), "-out", dir, runtime.GOARCH+"="+bin)
-	if out, err := build.CombinedOutput(); err != nil {
-		t.Fatalf("build the %s image: %v\n%s", image, err, out)
-	}
-}
-
-// LoadArchive loads the image in an archive that `make image` has written, once for the node. An agent
-// that was waiting for it starts at once.
-func (n *Node) LoadArchive(t testing.TB, archive string) {
-	t.Helper()
-	if _, done := n.loaded.Load(archive); done {
-		return
-	}
-	n.Run(t, "ctr", "-n", "k8s.io", "images", "import", archive)
-	n.loaded.Store(archive, struct{}{})
-
-	// The kubelet looks for a missing image again after a back-off, or as soon as the pod changes.
-	agents, err := n.agents()
-	check(t, err)
-	for _, pod := range agents {
-		if slices.ContainsFunc(pod.Status.ContainerStatuses, func(c corev1.ContainerStatus) bool { return c.State.Waiting != nil }) {
-			n.Try("kubectl", "annotate", "--overwrite", "-n", pod.Namespace, "pod", pod.Name, "test/image-loaded="+time.Now().String()) // it may be gone
-		}
-	}
-}
-
-// RemoveCNIImage takes CNIImage off the node, so that no container of it can start until LoadCNIImage.
-func (n *Node) RemoveCNIImage(t testing.TB) {
-	t.Helper()
-	// The runtime also lists an image under its id, and finds it by name for as long as that is there.
-	var digest string
-	names := map[string][]string{}
-	for line := range strings.Lines(n.Run(t, "ctr", "-n", "k8s.io", "images", "list")) {
-		if row := strings.Fields(line); len(row) > 2 {
-			names[row[2]] = append(names[row[2]], row[0])
-			if row[0] == CNIImage {
-				digest = row[2]
-			}
-		}
-	}
-	n.Run(t, append([]string{"ctr", "-n", "k8s.io", "images", "remove"}, names[digest]...)...)
-	n.loaded.Delete(n.archive("install-cni"))
-}
-
-// archive is where one of the product's images is built, once for the cluster.
-func (n *Node) archive(image string) string {
-	return filepath.Join(cmp.Or(n.first, n).Dir, image+".tar")
-}
 
 // Install installs or upgrades the chart with values as for --set, and waits for its agent to be ready.
 func (n *Node) Install(t testing.TB, set ...string) {
@@ -224,24 +136,6 @@ func (n *Node) Metrics(t testing.TB) map[string]float64 {
 		}
 	}
 	return samples
-}
-
-// reset removes the workloads in the default namespace, Release, and all traces of it on the node.
-func (n *Node) reset(t testing.TB) {
-	t.Helper()
-	n.Kubectl(t, "delete", "deployments,statefulsets,replicasets,jobs,pods", "--all", "--wait=false", "--now")
-	n.Helm(t, "uninstall", Release, "--ignore-not-found")
-	n.WaitForNoAgent(t)
-	n.restoreConfig(t)
-	Eventually(t, "the test's pods to go", func() error {
-		pods, err := n.Client.CoreV1().Pods(metav1.NamespaceDefault).List(context.Background(), metav1.ListOptions{})
-		if err == nil && len(pods.Items) > 0 {
-			return errors.New(describe(&pods.Items[0]))
-		}
-		return err
-	})
-	check(t, n.Client.CoreV1().Events(metav1.NamespaceDefault).DeleteCollection(context.Background(), metav1.DeleteOptions{}, metav1.ListOptions{}))
-	check(t, errors.Join(os.RemoveAll(n.RunDir), os.RemoveAll(filepath.Join(n.BinDir, netconf.Type)), os.RemoveAll(filepath.Join(n.BinDir, netconf.DropInType))))
 }
 
 func (n *Node) describeIfFailed(t testing.TB) {

@@ -155,18 +155,3 @@ func (n *Node) WritePrimary(config string) error {
 	}
 	return os.Rename(temp, filepath.Join(n.NetDir, PrimaryFile))
 }
-
-// restoreConfig leaves only the primary's file, with this node's pod ranges.
-func (n *Node) restoreConfig(t testing.TB) {
-	t.Helper()
-	ranges := strings.NewReplacer(firstAddresses.pods4, n.addresses.pods4, firstAddresses.pods6, n.addresses.pods6)
-	check(t, n.WritePrimary(ranges.Replace(PrimaryConfig)))
-	entries, err := os.ReadDir(n.NetDir)
-	check(t, err)
-	for _, e := range entries {
-		if e.Name() != PrimaryFile {
-			check(t, os.RemoveAll(filepath.Join(n.NetDir, e.Name())))
-		}
-	}
-	check(t, n.WritePrimary(ranges.Replace(PrimaryConfig))) // the runtime may not have noticed a drop-in go
-}

@@ -102,66 +102,13 @@ func Start(t testing.TB) *Node {
 // StartOn is Start with a choice of runtime.
 func StartOn(t testing.TB, runtime Runtime) *Node {
 	t.Helper()
-	n := start(t, runtime)
+	n := &Node{Name: Name, Runtime: runtime, addresses: firstAddresses, authority: newAuthority(t)}
+	n.run(t)
 	t.Cleanup(func() {
 		n.describeIfFailed(t)
 		check(t, n.stop())
 	})
 	return n
-}
-
-var shared struct {
-	inMain bool
-	node   *Node
-}
-
-// Shared returns the package's one node, for tests that do not run in parallel; TestMain must call
-// Main. Each test finds it with no pods, nothing installed, and only the primary's file in NetDir.
-func Shared(t testing.TB) *Node {
-	t.Helper()
-	return SharedOn(t, Containerd1)
-}
-
-// SharedOn is Shared with a choice of runtime. A change of runtime replaces the node, which takes a
-// while, so tests of one runtime are best kept together.
-func SharedOn(t testing.TB, runtime Runtime) *Node {
-	t.Helper()
-	if !shared.inMain {
-		t.Fatal("testnode.Shared needs: func TestMain(m *testing.M) { os.Exit(testnode.Main(m)) }")
-	}
-	if old := shared.node; old != nil && (old.Runtime != runtime || old.MaxConfNum != 0) {
-		shared.node = nil
-		check(t, old.stop())
-	}
-	if shared.node == nil {
-		shared.node = start(t, runtime)
-	}
-	n := shared.node
-	t.Cleanup(func() {
-		n.describeIfFailed(t)
-		shared.node = nil // if it cannot be reset, the next test gets a new one
-		defer func() {
-			if shared.node == nil {
-				check(t, n.stop())
-			}
-		}()
-		n.reset(t)
-		shared.node = n
-	})
-	return n
-}
-
-// Main runs a package's tests, removes the shared node, and returns the exit code.
-func Main(m *testing.M) int {
-	shared.inMain = true
-	code := m.Run()
-	if shared.node != nil {
-		if err := shared.node.stop(); err != nil {
-			fmt.Fprintln(os.Stderr, err)
-			return 1
-		}
-	}
-	return code
 }
 
 // requirements skips the test unless this machine can run a node, and returns the node's PATH.
@@ -189,13 +136,6 @@ func requirements(t testing.TB) string {
 		}
 	}
 	return strings.Join(path, ":")
-}
-
-func start(t testing.TB, runtime Runtime) *Node {
-	t.Helper()
-	n := &Node{Name: Name, Runtime: runtime, addresses: firstAddresses, authority: newAuthority(t)}
-	n.run(t)
-	return n
 }
 
 // run gives the node a directory and boots it for the first time.

@@ -42,7 +42,6 @@ func TestNodeTellsWhereConnectionsGoAndLeavesNothing(t *testing.T) {
 
 		t.Run("a second node joins", func(t *testing.T) { testJoin(t, n) })
 		t.Run("it reboots", func(t *testing.T) { testReboot(t, n, pod) })
-		n.reset(t)
 	})
 	if n == nil {
 		return
