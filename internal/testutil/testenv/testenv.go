@@ -70,25 +70,32 @@ func RepoRoot(t testing.TB) string {
 	return root
 }
 
-var builds sync.Map // package -> func() ([]byte, error)
-
 // Build compiles cmd/NAME, or the package at a path such as ./hack/demo, once per test process, and
 // returns the static binary.
 func Build(t testing.TB, name string) string {
 	t.Helper()
-	root, pkg := RepoRoot(t), name
+	pkg := name
 	if !strings.Contains(name, "/") {
 		pkg = "./cmd/" + name
 	}
-	binary := filepath.Join(root, "bin", "test", filepath.Base(name))
-	build, _ := builds.LoadOrStore(pkg, sync.OnceValues(func() ([]byte, error) {
-		// The lock keeps test processes from linking to one path at once.
-		cmd := exec.Command("flock", filepath.Join(root, "Makefile"), "go", "build", "-ldflags=-s -w", "-o", binary, pkg)
+	binary := filepath.Join(RepoRoot(t), "bin", "test", filepath.Base(name))
+	Make(t, binary, "go", "build", "-ldflags=-s -w", "-o", binary, pkg)
+	return binary
+}
+
+var builds sync.Map // file -> func() ([]byte, error)
+
+// Make runs the command that builds a file, in the checkout and once per test process.
+func Make(t testing.TB, file string, command ...string) {
+	t.Helper()
+	root := RepoRoot(t)
+	build, _ := builds.LoadOrStore(file, sync.OnceValues(func() ([]byte, error) {
+		// The lock keeps test processes from writing to one path at once.
+		cmd := exec.Command("flock", append([]string{filepath.Join(root, "Makefile")}, command...)...)
 		cmd.Dir, cmd.Env = root, append(os.Environ(), "CGO_ENABLED=0")
 		return cmd.CombinedOutput()
 	}))
 	if out, err := build.(func() ([]byte, error))(); err != nil {
-		t.Fatalf("build %s: %v\n%s", pkg, err, out)
+		t.Fatalf("build %s: %v\n%s", file, err, out)
 	}
-	return binary
 }

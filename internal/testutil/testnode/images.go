@@ -1,12 +1,10 @@
 package testnode
 
 import (
-	"os/exec"
 	"path/filepath"
 	"runtime"
 	"slices"
 	"strings"
-	"sync"
 	"testing"
 	"time"
 
@@ -34,8 +32,6 @@ func (n *Node) LoadOperatorImage(t testing.TB) {
 	n.LoadArchive(t, buildImage(t, "operator", "istio-operator"))
 }
 
-var builtImages sync.Map // image -> func() ([]byte, error)
-
 // buildImage builds one of the product's images, once per test process, and returns its archive.
 func buildImage(t testing.TB, image string, commands ...string) string {
 	t.Helper()
@@ -44,13 +40,8 @@ func buildImage(t testing.TB, image string, commands ...string) string {
 		bin = filepath.Dir(testenv.Build(t, command))
 	}
 	archive := imageArchive(t, image)
-	// The lock keeps test processes from writing one archive at once.
-	cmd := exec.Command("flock", bin, testenv.Build(t, "./deployments/image"),
+	testenv.Make(t, archive, testenv.Build(t, "./deployments/image"),
 		"-images", image, "-cache", filepath.Join(testenv.ToolsDir(), "debian"), "-out", filepath.Dir(archive), runtime.GOARCH+"="+bin)
-	build, _ := builtImages.LoadOrStore(image, sync.OnceValues(cmd.CombinedOutput))
-	if out, err := build.(func() ([]byte, error))(); err != nil {
-		t.Fatalf("build the %s image: %v\n%s", image, err, out)
-	}
 	return archive
 }
 
