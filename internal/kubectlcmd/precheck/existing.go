@@ -160,15 +160,24 @@ func storedValues(ctx context.Context, cluster *fleet.Cluster, namespace, releas
 	if err != nil || latest == nil {
 		return nil, err
 	}
+	stored, err := releaseValues(latest.Data["release"])
+	if err != nil {
+		return nil, fmt.Errorf("read the Helm release in Secret %s/%s: %w", namespace, latest.Name, err)
+	}
+	return stored, nil
+}
+
+// releaseValues reads Helm's record of a release, which is JSON, compressed and then in base64.
+func releaseValues(record []byte) (values, error) {
+	unpacked, err := gzip.NewReader(base64.NewDecoder(base64.StdEncoding, bytes.NewReader(record)))
+	if err != nil {
+		return nil, err
+	}
 	stored := struct {
 		Config values `json:"config"`
 	}{values{}}
-	unpacked, err := gzip.NewReader(base64.NewDecoder(base64.StdEncoding, bytes.NewReader(latest.Data["release"])))
-	if err == nil {
-		err = json.NewDecoder(io.LimitReader(unpacked, maxReleaseBytes)).Decode(&stored)
-	}
-	if err != nil {
-		return nil, fmt.Errorf("read the Helm release in Secret %s/%s: %w", namespace, latest.Name, err)
+	if err := json.NewDecoder(io.LimitReader(unpacked, maxReleaseBytes)).Decode(&stored); err != nil {
+		return nil, err
 	}
 	return treepath.Merge(stored.Config, nil, nil), nil // never nil, even for a release with no values
 }
