@@ -32,8 +32,8 @@ type exitError struct {
 	error
 }
 
-// Run runs the command and returns its exit code.
-func Run(ctx context.Context, args []string, world World) int {
+// Command returns istio-iptables with its subcommands.
+func Command(world World) *cobra.Command {
 	root := programCommand(world)
 	root.Version, root.SilenceUsage, root.SilenceErrors = version.String(), true, true
 	root.AddCommand(explainCommand(world), inspectCommand(world), &cobra.Command{
@@ -43,10 +43,16 @@ func Run(ctx context.Context, args []string, world World) int {
 	root.SetFlagErrorFunc(func(cmd *cobra.Command, err error) error {
 		return remedy.Wrap(err, "`%s --help` lists the flags", cmd.CommandPath())
 	})
-	root.SetArgs(append([]string{}, invocation.WithoutToolName(args)...)) // cobra reads os.Args for nil
 	root.SetIn(world.Stdin)
 	root.SetOut(world.Stdout)
 	root.SetErr(world.Stderr)
+	return root
+}
+
+// Run runs the command and returns its exit code.
+func Run(ctx context.Context, args []string, world World) int {
+	root := Command(world)
+	root.SetArgs(append([]string{}, invocation.WithoutToolName(args)...)) // cobra reads os.Args for nil
 	err := root.ExecuteContext(ctx)
 	if err == nil {
 		return 0

@@ -45,7 +45,7 @@ func Run(ctx context.Context, argv []string, streams genericiooptions.IOStreams)
 	if filepath.Base(argv[0]) == completer {
 		args = slices.Concat([]string{cobra.ShellCompRequestCmd}, args)
 	}
-	root := newRoot(streams)
+	root := Command(streams)
 	root.SetArgs(args)
 	err := root.ExecuteContext(ctx)
 	if code, reported := errors.AsType[exitCode](err); reported || err == nil {
@@ -63,7 +63,8 @@ type globals struct {
 	output       outputFormat
 }
 
-func newRoot(streams genericiooptions.IOStreams) *cobra.Command {
+// Command returns kubectl istio-cni with its subcommands.
+func Command(streams genericiooptions.IOStreams) *cobra.Command {
 	g := &globals{IOStreams: streams, kubectl: genericclioptions.NewConfigFlags(true), output: textOutput}
 	root := &cobra.Command{
 		Use:   "kubectl-istio_cni",

@@ -57,7 +57,7 @@ func exit(code int, err error) error { return exitError{code, err} }
 
 // Run runs the command that args name and returns the exit code.
 func Run(ctx context.Context, args []string, streams Streams) int {
-	root := (&app{Streams: streams, interrupted: ctx.Done()}).root()
+	root := Command(ctx, streams)
 	root.SetArgs(append([]string{}, args...))
 	err := root.ExecuteContext(ctx)
 	if err == nil {
@@ -75,7 +75,9 @@ func Run(ctx context.Context, args []string, streams Streams) int {
 	return coded.code
 }
 
-func (a *app) root() *cobra.Command {
+// Command returns istio-operator with its subcommands. The end of ctx interrupts the reading of input.
+func Command(ctx context.Context, streams Streams) *cobra.Command {
+	a := &app{Streams: streams, interrupted: ctx.Done()}
 	root := group("istio-operator", "Install and manage the mesh's traffic capture from an IstioOperator resource")
 	root.Example = `  istio-operator install --set profile=cni
   istio-operator manifest generate -f mesh.yaml`
