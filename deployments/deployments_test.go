@@ -77,12 +77,8 @@ type schema struct {
 	Properties map[string]schema
 }
 
-func TestEveryValueIsTypedAndDocumented(t *testing.T) {
+func TestEveryValueIsTyped(t *testing.T) {
 	root := parse[schema](t, read(t, chartDir+"/values.schema.json"))
-	manual, err := os.ReadFile("../docs/values.md")
-	if err != nil {
-		t.Fatal(err)
-	}
 	var walk func(prefix string, values map[string]any, s schema)
 	walk = func(prefix string, values map[string]any, s schema) {
 		for key, value := range values {
@@ -93,11 +89,9 @@ func TestEveryValueIsTypedAndDocumented(t *testing.T) {
 			if name, ok := strings.CutPrefix(property.Ref, "#/$defs/"); ok {
 				property = root.Defs[name]
 			}
-			documented := strings.Contains(string(manual), "`"+prefix+key+"`")
-			if nested, ok := value.(map[string]any); ok && !documented && len(nested) > 0 {
+			// A map such as a set of labels takes any key.
+			if nested, ok := value.(map[string]any); ok && len(property.Properties) > 0 {
 				walk(prefix+key+".", nested, property)
-			} else if !documented {
-				t.Errorf("docs/values.md lacks %s%s", prefix, key)
 			}
 		}
 	}

@@ -38,7 +38,7 @@ func reportOf(t *testing.T, manifest, args string) explain.Report {
 }
 
 func TestEachGoalInTheManualIsMetByItsAnnotation(t *testing.T) {
-	manual, err := os.ReadFile(filepath.Join(testenv.RepoRoot(t), "docs/annotations.md"))
+	manual, err := os.ReadFile(filepath.Join(testenv.RepoRoot(t), "docs/exclusions.md"))
 	if err != nil {
 		t.Fatal(err)
 	}

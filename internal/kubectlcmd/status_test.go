@@ -206,7 +206,7 @@ func TestIstiosAgentsAreNotCountedAsHealthy(t *testing.T) {
 func TestTheCallersOwnRightsApply(t *testing.T) {
 	c := newCluster(t)
 	for _, command := range []string{"status", "doctor", "precheck", "inspect web", "explain web"} {
-		c.run(append(strings.Fields(command), "--as", "nobody")...).want(exitError, `User "nobody" cannot .*docs/kubectl.md lists`)
+		c.run(append(strings.Fields(command), "--as", "nobody")...).want(exitError, `User "nobody" cannot .*docs/reference/kubectl.md lists`)
 	}
 }
 

@@ -75,7 +75,7 @@ func twoNodes(t *testing.T) (first, second *testnode.Node) {
 // useDocumentedRights has the plugin's later commands run as a user who has only the roles that its page gives.
 func useDocumentedRights(t *testing.T, n *testnode.Node) {
 	t.Helper()
-	n.Apply(t, yamlBlock(readPage(t, "docs/kubectl.md")))
+	n.Apply(t, yamlBlock(readPage(t, "docs/reference/kubectl.md")))
 	n.Kubectl(t, "create", "clusterrolebinding", "reader", "--clusterrole=kubectl-istio-cni", "--user=reader")
 	n.Kubectl(t, "create", "rolebinding", "reader", "--role=kubectl-istio-cni", "--user=reader", "-n", testnode.Namespace)
 	n.PluginUser = "reader"

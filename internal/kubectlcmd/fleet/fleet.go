@@ -208,7 +208,7 @@ func Explain(doing string, err error) error {
 	}
 	err = fmt.Errorf("%s: %w", doing, err)
 	if apierrors.IsForbidden(err) {
-		return remedy.Wrap(err, "this command uses your own rights; docs/kubectl.md lists those that it needs")
+		return remedy.Wrap(err, "this command uses your own rights; docs/reference/kubectl.md lists those that it needs")
 	}
 	return err
 }

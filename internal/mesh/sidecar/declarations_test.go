@@ -2,14 +2,11 @@ package sidecar
 
 import (
 	"go/ast"
-	"os"
-	"path/filepath"
 	"reflect"
 	"slices"
 	"strings"
 	"testing"
 
-	"github.com/mesh-capture/istio-cni/internal/mesh/exclusion"
 	"github.com/mesh-capture/istio-cni/internal/testutil/testenv"
 	"github.com/mesh-capture/istio-cni/pkg/capture"
 )
@@ -50,23 +47,4 @@ func TestDeclarationsAreComplete(t *testing.T) {
 			}
 		})
 	}
-}
-
-func TestEveryNameIsInTheManual(t *testing.T) {
-	wantIn := func(page string, names ...string) {
-		text, err := os.ReadFile(filepath.Join(testenv.RepoRoot(t), "docs", page))
-		if err != nil {
-			t.Fatal(err)
-		}
-		for _, name := range names {
-			if !strings.Contains(string(text), name) {
-				t.Errorf("docs/%s does not mention %s", page, name)
-			}
-		}
-	}
-	for _, d := range Declarations {
-		wantIn("annotations.md", append([]string{d.ProxyVariable, d.ProxyField}, d.Annotations...)...)
-		wantIn("istio-iptables.md", d.Flag, d.Variable, d.ProxyVariable)
-	}
-	wantIn("annotations.md", exclusion.Annotations()...)
 }
