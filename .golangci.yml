@@ -1,7 +1,7 @@
 version: "2"
 run:
   timeout: 30m
-  build-tags: [e2e, soak, bench, compat, kernels]
+  build-tags: [e2e, soak, bench, compat, kernels, release]
 linters:
   default: standard
   enable:
@@ -70,7 +70,7 @@ linters:
             - &layer-3 "!${base-path}/{internal/cni,internal/operator,{pkg,internal/netfilter}/{iptables,nftables}}/**"
             - &layer-4 "!${base-path}/internal/dataplane/**"
             - &layer-5 "!${base-path}/{internal/agent,internal/iptablescmd,internal/kubectlcmd,pkg/plugin}/**"
-            - &layer-6 "!${base-path}/{cmd,deployments/image}/**"
+            - &layer-6 "!${base-path}/{cmd,deployments/{image,internal,release}}/**"
             - &test-kits "!${base-path}/{test,internal/testutil}/**"
             - "!$test"
           deny:

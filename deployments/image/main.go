@@ -1,4 +1,4 @@
-// Command image builds the project's container images from recipe.go, with no container engine, and
+// Command image builds the project's container images from their recipes, with no container engine, and
 // writes them to archives or pushes them. `make image` and `make push` run it.
 package main
 
@@ -10,22 +10,24 @@ import (
 	"io"
 	"os"
 	"os/signal"
+	"path"
 	"path/filepath"
 	"strings"
 
 	"github.com/google/go-containerregistry/pkg/authn"
 	"github.com/google/go-containerregistry/pkg/name"
 	v1 "github.com/google/go-containerregistry/pkg/v1"
-	"github.com/google/go-containerregistry/pkg/v1/empty"
-	"github.com/google/go-containerregistry/pkg/v1/mutate"
 	"github.com/google/go-containerregistry/pkg/v1/remote"
-	"github.com/google/go-containerregistry/pkg/v1/types"
 
+	"github.com/mesh-capture/istio-cni/deployments/internal/recipe"
 	"github.com/mesh-capture/istio-cni/internal/image"
 	"github.com/mesh-capture/istio-cni/internal/version"
 )
 
 const usage = "usage: image [flags] -cache DIR {-out DIR | -push} ARCH=DIR [ARCH=DIR]"
+
+// platform is an architecture and the directory of binaries that were built for it.
+type platform struct{ arch, bin string }
 
 func main() {
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt)
@@ -41,12 +43,13 @@ func run(ctx context.Context, args []string, logins authn.Keychain, stdout io.Wr
 	flags := flag.NewFlagSet("image", flag.ContinueOnError)
 	var (
 		names = flags.String("images", "install-cni,operator", "the images to build")
-		hub   = flags.String("hub", "localhost/mesh-capture", "the registry and path in the images' names")
+		where = flags.String("hub", string(recipe.DefaultHub), "the registry and path in the images' names")
 		label = flags.String("tag", version.Version, "the images' tag")
-		cache = flags.String("cache", "", "the directory that keeps downloaded packages")
 		out   = flags.String("out", "", "write NAME.tar to this directory, for one architecture")
 		push  = flags.Bool("push", false, "push one index of all architectures, with the logins of docker or podman")
 	)
+	sources := recipe.Sources{Logins: logins}
+	sources.AddFlags(flags)
 	if err := flags.Parse(args); err != nil {
 		return err
 	}
@@ -54,34 +57,42 @@ func run(ctx context.Context, args []string, logins authn.Keychain, stdout io.Wr
 	switch {
 	case err != nil:
 		return err
-	case *cache == "" || *push == (*out != "") || len(platforms) == 0:
+	case sources.Cache == "" || *push == (*out != "") || len(platforms) == 0:
 		return errors.New(usage)
 	case !*push && len(platforms) > 1:
 		return errors.New("an archive holds one architecture; build each into its own directory, or push them")
 	}
 
+	hub, err := recipe.ParseHub(*where)
+	if err != nil {
+		return err
+	}
+
+	// All are built before any is written, so that a mistake in the second changes nothing.
+	var tags []name.Tag
+	built := map[name.Tag][]v1.Image{}
 	for which := range strings.SplitSeq(*names, ",") {
-		build, ok := recipes[which]
-		if !ok {
-			return fmt.Errorf("there is no image %q; choose install-cni or operator", which)
-		}
-		tag, err := parseTag(*hub, which, *label)
+		r, err := recipe.Named(which)
 		if err != nil {
 			return err
 		}
-		images := make([]v1.Image, len(platforms))
-		for i, p := range platforms {
-			if images[i], err = build(ctx, p, *cache); err != nil {
-				return fmt.Errorf("build %s: %w", which, err)
-			}
+		tag, err := hub.Tag(which, *label)
+		if err != nil {
+			return err
 		}
+		tags = append(tags, tag)
+		if built[tag], err = buildImages(ctx, r, platforms, sources); err != nil {
+			return err
+		}
+	}
+	for _, tag := range tags {
 		var result string
 		if *push {
-			result, err = pushIndex(tag, platforms, images, remote.WithContext(ctx), remote.WithAuthFromKeychain(logins))
+			result, err = pushIndex(tag, built[tag], remote.WithContext(ctx), remote.WithAuthFromKeychain(logins))
 		} else {
-			result = filepath.Join(*out, which+".tar")
+			result = filepath.Join(*out, path.Base(tag.RepositoryStr())+".tar")
 			if err = os.MkdirAll(*out, 0o755); err == nil {
-				err = image.Save(result, tag, images[0])
+				err = image.Save(result, tag, built[tag][0])
 			}
 		}
 		if err != nil {
@@ -96,7 +107,7 @@ func parsePlatforms(args []string) ([]platform, error) {
 	var platforms []platform
 	for _, arg := range args {
 		arch, bin, _ := strings.Cut(arg, "=")
-		if _, ok := machines[arch]; !ok || bin == "" {
+		if _, ok := recipe.Machines[arch]; !ok || bin == "" {
 			return nil, fmt.Errorf("%q: write amd64=DIR or arm64=DIR", arg)
 		}
 		platforms = append(platforms, platform{arch, bin})
@@ -104,26 +115,27 @@ func parsePlatforms(args []string) ([]platform, error) {
 	return platforms, nil
 }
 
-// parseTag refuses a hub with no host, which the library would send to a public registry.
-func parseTag(hub, repository, label string) (name.Tag, error) {
-	hub = strings.TrimSuffix(strings.TrimSpace(hub), "/")
-	if host, _, _ := strings.Cut(hub, "/"); host != "localhost" && !strings.ContainsAny(host, ".:") {
-		return name.Tag{}, fmt.Errorf("hub %q names no registry; write it like registry.example.com/mesh", hub)
+func buildImages(ctx context.Context, r *recipe.Recipe, platforms []platform, sources recipe.Sources) ([]v1.Image, error) {
+	var images []v1.Image
+	for _, p := range platforms {
+		draft, err := r.Prepare(ctx, p.arch, sources)
+		if err != nil {
+			return nil, err
+		}
+		img, err := draft.Finish(p.bin)
+		if err != nil {
+			return nil, fmt.Errorf("build %s: %w", r.Name, err)
+		}
+		images = append(images, img)
 	}
-	tag, err := name.NewTag(hub + "/" + repository + ":" + label)
-	if err != nil {
-		return name.Tag{}, fmt.Errorf("hub %q with tag %q: %w", hub, label, err)
-	}
-	return tag, nil
+	return images, nil
 }
 
 // pushIndex returns the digest of what it pushed.
-func pushIndex(tag name.Tag, platforms []platform, images []v1.Image, options ...remote.Option) (string, error) {
-	index := mutate.IndexMediaType(empty.Index, types.DockerManifestList)
-	for i, img := range images {
-		index = mutate.AppendManifests(index, mutate.IndexAddendum{
-			Add: img, Descriptor: v1.Descriptor{Platform: &v1.Platform{OS: "linux", Architecture: platforms[i].arch}},
-		})
+func pushIndex(tag name.Tag, images []v1.Image, options ...remote.Option) (string, error) {
+	index, err := image.Index(images...)
+	if err != nil {
+		return "", err
 	}
 	if err := remote.WriteIndex(tag, index, options...); err != nil {
 		return "", err

@@ -26,6 +26,7 @@ import (
 	"github.com/google/go-containerregistry/pkg/v1/tarball"
 	"github.com/google/go-containerregistry/pkg/v1/validate"
 
+	"github.com/mesh-capture/istio-cni/deployments/internal/recipe"
 	"github.com/mesh-capture/istio-cni/internal/testutil/testenv"
 	"github.com/mesh-capture/istio-cni/internal/version"
 )
@@ -33,7 +34,7 @@ import (
 // binaries returns ARCH=DIR for programs that are only a header. The e2e tests run the real ones.
 func binaries(t *testing.T, arch string) string {
 	t.Helper()
-	header := elf.Header64{Type: uint16(elf.ET_EXEC), Machine: uint16(machines[arch]), Version: 1}
+	header := elf.Header64{Type: uint16(elf.ET_EXEC), Machine: uint16(recipe.Machines[arch]), Version: 1}
 	copy(header.Ident[:], elf.ELFMAG+"\x02\x01\x01")
 	data, err := binary.Append(nil, binary.LittleEndian, header)
 	dir := t.TempDir()
@@ -94,7 +95,7 @@ func TestPushGivesEachArchitectureItsOwnPrograms(t *testing.T) {
 	}
 	slices.Sort(cni)
 	for repository, want := range map[string][]string{"install-cni": cni, "operator": {"/usr/local/bin/istio-operator", "/usr/local/bin/operator"}} {
-		for arch, machine := range machines {
+		for arch, machine := range recipe.Machines {
 			img := must(remote.Image(must(name.NewTag(hub+"/"+repository+":test")), remote.WithPlatform(v1.Platform{OS: "linux", Architecture: arch})))
 			if err := validate.Image(img); err != nil {
 				t.Error(err)

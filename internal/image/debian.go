@@ -1,13 +1,10 @@
 package image
 
 import (
-	"archive/tar"
 	"bytes"
 	"context"
-	"debug/elf"
 	"errors"
 	"fmt"
-	"io"
 	"io/fs"
 	"maps"
 	"os"
@@ -37,7 +34,8 @@ type Packages struct {
 func Download(ctx context.Context, cache, arch string, names ...string) (*Packages, error) {
 	for _, program := range []string{"apt-get", "dpkg-deb"} {
 		if _, err := exec.LookPath(program); err != nil {
-			return nil, remedy.Wrap(fmt.Errorf("the image's iptables comes from Debian's packages: %w", err), "build on Debian, or in a Debian container")
+			return nil, remedy.Wrap(fmt.Errorf("the image is made from Debian's packages: %w", err),
+				"build on Debian or in a Debian container, or name a base image with BASE")
 		}
 	}
 	dir, err := filepath.Abs(filepath.Join(cache, arch))
@@ -128,24 +126,7 @@ func (p *Packages) unpack(ctx context.Context, name, deb string) (err error) {
 	if err != nil {
 		return err
 	}
-	for r := tar.NewReader(bytes.NewReader(data)); ; {
-		header, err := r.Next()
-		if errors.Is(err, io.EOF) {
-			return nil
-		} else if err != nil {
-			return err
-		}
-		switch at := path.Join("/", header.Name); header.Typeflag {
-		case tar.TypeSymlink:
-			p.files[at] = Link(header.Linkname)
-		case tar.TypeReg:
-			content, err := io.ReadAll(r)
-			if err != nil {
-				return err
-			}
-			p.files[at] = File{Mode: header.FileInfo().Mode().Perm(), Data: content}
-		}
-	}
+	return p.files.addArchive(bytes.NewReader(data))
 }
 
 // Select returns the files that match the patterns and the shared libraries that they need. It adds
@@ -179,23 +160,11 @@ func (p *Packages) Select(patterns ...string) (Layer, error) {
 
 // addLibraries puts libraries straight into /usr/lib, which the loader searches with no cache.
 func (p *Packages) addLibraries(layer Layer, at string) error {
-	if !bytes.HasPrefix(layer[at].Data, []byte(elf.ELFMAG)) {
-		return nil
-	}
-	program, err := elf.NewFile(bytes.NewReader(layer[at].Data))
+	loader, needed, err := layer[at].linkage()
 	if err != nil {
 		return fmt.Errorf("%s: %w", at, err)
 	}
-	needed, err := program.ImportedLibraries()
-	if err != nil {
-		return fmt.Errorf("%s: %w", at, err)
-	}
-	if section := program.Section(".interp"); section != nil {
-		text, err := section.Data()
-		if err != nil {
-			return fmt.Errorf("%s: %w", at, err)
-		}
-		loader := strings.TrimRight(string(text), "\x00")
+	if loader != "" {
 		layer[loader] = Link("/usr/lib/" + path.Base(loader))
 		needed = append(needed, path.Base(loader))
 	}

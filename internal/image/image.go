@@ -19,6 +19,7 @@ import (
 	"github.com/google/go-containerregistry/pkg/v1/empty"
 	"github.com/google/go-containerregistry/pkg/v1/mutate"
 	"github.com/google/go-containerregistry/pkg/v1/tarball"
+	"github.com/google/go-containerregistry/pkg/v1/types"
 )
 
 // File is a regular file, a symbolic link if Link is set, or a directory if Mode says so.
@@ -86,11 +87,27 @@ func (l Layer) archive() ([]byte, error) {
 
 // Build makes a Linux image for a GOARCH.
 func Build(arch string, config v1.Config, layers ...Layer) (v1.Image, error) {
-	img, err := mutate.ConfigFile(empty.Image, &v1.ConfigFile{
-		OS: "linux", Architecture: arch, Config: config, RootFS: v1.RootFS{Type: "layers"},
-	})
+	scratch, err := mutate.ConfigFile(empty.Image, &v1.ConfigFile{OS: "linux", Architecture: arch, RootFS: v1.RootFS{Type: "layers"}})
 	if err != nil {
 		return nil, err
+	}
+	return Extend(scratch, config, layers...)
+}
+
+// Extend puts layers on top of an image, and replaces all of its settings with config.
+func Extend(base v1.Image, config v1.Config, layers ...Layer) (v1.Image, error) {
+	img, err := mutate.Config(base, config)
+	if err != nil {
+		return nil, err
+	}
+	// Some registries and runtimes refuse an image that mixes Docker's media types with OCI's.
+	format, err := base.MediaType()
+	if err != nil {
+		return nil, err
+	}
+	layerType := types.DockerLayer
+	if format == types.OCIManifestSchema1 {
+		layerType = types.OCILayer
 	}
 	for _, files := range layers {
 		data, err := files.archive()
@@ -98,7 +115,7 @@ func Build(arch string, config v1.Config, layers ...Layer) (v1.Image, error) {
 			return nil, err
 		}
 		open := func() (io.ReadCloser, error) { return io.NopCloser(bytes.NewReader(data)), nil }
-		layer, err := tarball.LayerFromOpener(open, tarball.WithCompressedCaching)
+		layer, err := tarball.LayerFromOpener(open, tarball.WithCompressedCaching, tarball.WithMediaType(layerType))
 		if err != nil {
 			return nil, err
 		}
@@ -107,6 +124,27 @@ func Build(arch string, config v1.Config, layers ...Layer) (v1.Image, error) {
 		}
 	}
 	return img, nil
+}
+
+// Index joins images for different architectures under one name.
+func Index(images ...v1.Image) (v1.ImageIndex, error) {
+	var index v1.ImageIndex = empty.Index
+	indexType := types.DockerManifestList
+	for _, img := range images {
+		config, err := img.ConfigFile()
+		if err != nil {
+			return nil, err
+		}
+		format, err := img.MediaType()
+		if err != nil {
+			return nil, err
+		}
+		if format == types.OCIManifestSchema1 {
+			indexType = types.OCIImageIndex
+		}
+		index = mutate.AppendManifests(index, mutate.IndexAddendum{Add: img, Descriptor: v1.Descriptor{Platform: config.Platform()}})
+	}
+	return mutate.IndexMediaType(index, indexType), nil
 }
 
 // Save writes an archive that ctr, docker, podman and kind load. It appears whole or not at all.
