@@ -24,11 +24,11 @@ demo: istio-cni ## Capture a pod's traffic in throwaway namespaces (MODE=ambient
 test: ## Run every test but compat and e2e, with the race detector
 	@hack/test $(TESTFLAGS)
 
-lint: $(GOLANGCI_LINT) ## Run the pinned golangci-lint
+lint: $(GOLANGCI_LINT) ## Run the pinned golangci-lint, and actionlint on the workflows
 	CGO_ENABLED=0 $(GOLANGCI_LINT) run ./...
 
 vet: ## Run go vet
-	CGO_ENABLED=0 go vet -tags e2e,soak,bench,compat,kernels ./...
+	CGO_ENABLED=0 go vet -tags e2e,soak,bench,compat,kernels,release ./...
 
 $(GOLANGCI_LINT):
 	CGO_ENABLED=0 GOBIN=$(@D) go install github.com/golangci/golangci-lint/v2/cmd/golangci-lint@$(GOLANGCI_LINT_VERSION)
@@ -37,6 +37,6 @@ clean: ## Remove bin/ and dist/
 	rm -rf bin dist
 
 help: ## List the targets
-	@grep -hE '^[a-z0-9-]+:.*## ' $(MAKEFILE_LIST) | sed -E 's/:.*## /\t/' | expand -t 10
+	@grep -hE '^[a-z0-9-]+:.*## ' $(MAKEFILE_LIST) | sed -E 's/:.*## /\t/' | expand -t 14
 
 include $(wildcard mk/*.mk)

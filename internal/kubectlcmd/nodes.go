@@ -13,6 +13,7 @@ import (
 	"github.com/mesh-capture/istio-cni/internal/kubectlcmd/fleet"
 	"github.com/mesh-capture/istio-cni/internal/kubectlcmd/precheck"
 	"github.com/mesh-capture/istio-cni/internal/kubectlcmd/status"
+	"github.com/mesh-capture/istio-cni/internal/operator/render"
 	"github.com/mesh-capture/istio-cni/internal/remedy"
 )
 
@@ -110,7 +111,7 @@ func (g *globals) precheckCommand() *cobra.Command {
 	flags.StringArrayVarP(&options.Files, "values", "f", nil, "a file of the chart's values, as for helm (repeatable)")
 	flags.StringArrayVar(&options.Set, "set", nil, "values, as for helm (repeatable)")
 	flags.StringArrayVar(&options.SetString, "set-string", nil, "values that are text, as for helm (repeatable)")
-	flags.StringVar(&options.Chart, "chart", "deployments/charts/istio-cni", "what the printed command calls the chart; the checks use the copy that is built in")
+	flags.StringVar(&options.Chart, "chart", render.Address("istio-cni"), "what the printed command calls the chart; the checks use the copy that is built in")
 	flags.BoolVar(&options.Strict, "strict", false, "exit 1 on a warning too")
 	return cmd
 }

@@ -2,8 +2,9 @@
 ## value that you set, and yours must beat the presets: defaults < profile < compatibilityVersion < platform <
 ## your values. The chart reads them from files/defaults.yaml. Any key may also be written under `cni:`, which wins.
 
-## The image is HUB/IMAGE:TAG, or `image` alone if that has a slash. No image is published: the default
-## hub names the one that `make image` builds, and works only on nodes that have it loaded.
+## The image is HUB/IMAGE:TAG, or `image` alone if that has a slash. A published chart names its own image by
+## digest, until you change hub or image, or set tag. In a checkout, the default hub names the image that
+## `make image` builds, and works only on nodes that have it loaded.
 ## global.hub, global.tag and global.variant name Istio's images, and are not used.
 # hub: localhost/mesh-capture
 # image: install-cni

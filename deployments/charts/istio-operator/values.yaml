@@ -1,5 +1,6 @@
-# The image is HUB/operator:TAG. The default hub names the one that `make image` builds, and works
-# only on nodes that have it loaded. An empty tag is the chart's version.
+# The image is HUB/operator:TAG. An empty tag is the chart's version. A published chart names its own image by
+# digest, until you change hub or set tag. In a checkout, the default hub names the image that `make image` builds,
+# and works only on nodes that have it loaded.
 hub: localhost/mesh-capture
 tag: ""
 imagePullPolicy: ""

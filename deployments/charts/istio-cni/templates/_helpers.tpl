@@ -48,7 +48,10 @@ written out item by item, because append copies the whole list each time.
   {{- include "cni.strings" (prepend (slice . 2) $common) -}}
 {{- end -}}
 
-{{/* The agent's image. Takes the root and the values. */}}
+{{/*
+The agent's image. Takes the root and the values. A published chart has its image's digest in an annotation, which
+holds only while the values name that very image and no tag.
+*/}}
 {{- define "cni.image" -}}
   {{- $root := index . 0 -}}
   {{- $v := index . 1 -}}
@@ -56,7 +59,10 @@ written out item by item, because append copies the whole list each time.
   {{- if contains "/" $image -}}
     {{- $image -}}
   {{- else -}}
-    {{- trim $v.hub | trimSuffix "/" }}/{{ $image }}:{{ include "cni.text" $v.tag | trim | default $root.Chart.AppVersion -}}
+    {{- $tag := include "cni.text" $v.tag | trim -}}
+    {{- $named := printf "%s/%s:%s" (trim $v.hub | trimSuffix "/") $image ($tag | default $root.Chart.AppVersion) -}}
+    {{- $published := index $root.Chart.Annotations "mesh-capture/image" | default "" -}}
+    {{- ternary $published $named (and (not $tag) (hasPrefix (print $named "@") $published)) -}}
   {{- end -}}
 {{- end -}}
 

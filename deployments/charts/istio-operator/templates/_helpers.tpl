@@ -22,6 +22,13 @@ name: {{ include "operator.name" . }}
 labels: {{- include "operator.labels" . | nindent 2 }}
 {{- end }}
 
+{{- /* A published chart has its image's digest in an annotation, which holds only while the values name that very image and no tag. */}}
+{{- define "operator.image" -}}
+{{- $named := printf "%s/operator:%v" (.Values.hub | default "" | trim | trimSuffix "/") (.Values.tag | default .Chart.AppVersion) }}
+{{- $published := index .Chart.Annotations "mesh-capture/image" | default "" }}
+{{- ternary $published $named (and (not .Values.tag) (hasPrefix (print $named "@") $published)) }}
+{{- end }}
+
 {{- define "operator.strings" -}}
 {{- range $key, $value := . }}
 {{ toJson $key }}: {{ $value | toString | toJson }}

@@ -30,7 +30,7 @@ spec:
       {{- end }}
       containers:
         - name: istio-operator
-          image: {{ printf "%s/operator:%v" .Values.hub (.Values.tag | default .Chart.AppVersion) | toJson }}
+          image: {{ include "operator.image" . | toJson }}
           {{- with .Values.imagePullPolicy }}
           imagePullPolicy: {{ toJson . }}
           {{- end }}
