@@ -76,22 +76,12 @@ func (r *release) push(ctx context.Context) ([]string, error) {
 	return pushed, nil
 }
 
-// pushChart lends Helm's client the images' transport. So both use the same login, and the same choice between
-// HTTPS and the plain HTTP of a registry on loopback, and checkHub's answer holds for both.
 func (r *release) pushChart(ctx context.Context, c *component) (digest string, err error) {
 	archive, err := os.ReadFile(filepath.Join(r.outDir(), c.chartName+"-"+version.Version+".tgz"))
 	if err != nil {
 		return "", err
 	}
-	login, err := authn.Resolve(ctx, r.sources.Logins, c.chartTag.Repository)
-	if err != nil {
-		return "", err
-	}
-	loggedIn, err := transport.NewWithContext(ctx, c.chartTag.Registry, login, remote.DefaultTransport, []string{c.chartTag.Scope(transport.PushScope)})
-	if err != nil {
-		return "", err
-	}
-	client, err := registry.NewClient(registry.ClientOptHTTPClient(&http.Client{Transport: loggedIn, Timeout: chartTimeout}))
+	client, err := r.helmClient(ctx, c.chartTag.Repository)
 	if err != nil {
 		return "", err
 	}
@@ -100,4 +90,26 @@ func (r *release) pushChart(ctx context.Context, c *component) (digest string, e
 		return "", err
 	}
 	return result.Manifest.Digest, nil
+}
+
+// helmClient lends Helm's client the images' transport. So both use the same login, and the same choice between
+// HTTPS and the plain HTTP of a local registry, and checkHub's answer holds for both.
+func (r *release) helmClient(ctx context.Context, repository name.Repository) (*registry.Client, error) {
+	login, err := authn.Resolve(ctx, r.sources.Logins, repository)
+	if err != nil {
+		return nil, err
+	}
+	loggedIn, err := transport.NewWithContext(ctx, repository.Registry, login, remote.DefaultTransport, []string{repository.Scope(transport.PushScope)})
+	if err != nil {
+		return nil, err
+	}
+	answer, err := transport.Ping(ctx, repository.Registry, remote.DefaultTransport)
+	if err != nil {
+		return nil, err
+	}
+	options := []registry.ClientOption{registry.ClientOptHTTPClient(&http.Client{Transport: loggedIn, Timeout: chartTimeout})}
+	if answer.Insecure {
+		options = append(options, registry.ClientOptPlainHTTP())
+	}
+	return registry.NewClient(options...)
 }
