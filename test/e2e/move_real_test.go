@@ -12,11 +12,11 @@ import (
 	"github.com/mesh-capture/istio-cni/internal/testutil/testnode"
 )
 
-// TestMoveByOtherRoutes has the cases that turn on what Istio's own programs do. Without those it has none.
+// TestMoveByOtherRoutes has the cases that turn on what Istio's own programs do.
 func TestMoveByOtherRoutes(t *testing.T) {
 	t.Parallel()
 	if !withRealIstio() {
-		return
+		t.Skip("the stand-in for Istio's CNI cannot play these routes; set ISTIO_CNI_TEST_ISTIO to a folder with Istio's install-cni and istio-cni")
 	}
 	const withSurge = "updateStrategy: {rollingUpdate: {maxSurge: 1, maxUnavailable: 0}}\n"
 	for _, tc := range []struct {

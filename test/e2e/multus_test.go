@@ -89,7 +89,7 @@ func TestMultusFirst(t *testing.T) {
 func TestMultusCallsThePluginAsANetwork(t *testing.T) {
 	t.Parallel()
 	if realMultus == "" {
-		return
+		t.Skip("the stand-in for Multus has no named networks; set ISTIO_CNI_TEST_MULTUS to a folder with Multus's programs")
 	}
 	for name, tc := range map[string]struct{ kind, values string }{
 		"thin":                      {"thin", "chained=false,provider=multus"},
