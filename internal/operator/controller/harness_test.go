@@ -143,7 +143,7 @@ func (w *world) pipe(stdin string, args ...string) string {
 	w.Helper()
 	cmd := exec.Command(testenv.Program(w, "kubectl"), w.kubectlArgs(args...)...)
 	var errs strings.Builder
-	cmd.Env, cmd.Stdin, cmd.Stderr = []string{}, strings.NewReader(stdin), &errs
+	cmd.Env, cmd.Stdin, cmd.Stderr = []string{testenv.NoGC}, strings.NewReader(stdin), &errs
 	out, err := cmd.Output()
 	if err != nil {
 		w.Fatalf("kubectl %s: %v\n%s", strings.Join(args, " "), err, &errs)

@@ -3,6 +3,7 @@
 package testenv
 
 import (
+	"fmt"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -11,7 +12,11 @@ import (
 	"testing"
 )
 
-// Skip skips the test because this machine lacks something. hack/test lists the reasons at its end.
+// packageDir is where go test starts a package's tests, some of which then leave it.
+var packageDir, _ = os.Getwd()
+
+// Skip skips the test because this machine lacks something. hack/test lists the reasons at its end, so write
+// one as "needs THING; REMEDY".
 func Skip(t testing.TB, reason string) {
 	t.Helper()
 	if ci := os.Getenv("CI"); ci != "" && ci != "false" {
@@ -19,19 +24,30 @@ func Skip(t testing.TB, reason string) {
 	}
 	if path := os.Getenv("ISTIO_CNI_SKIP_LOG"); path != "" {
 		if log, err := os.OpenFile(path, os.O_WRONLY|os.O_APPEND|os.O_CREATE, 0o600); err == nil {
-			_, _ = log.WriteString(reason + "\n") // the skip below reports it too
+			_, _ = fmt.Fprintf(log, "%s\t%s\n", strings.Join(strings.Fields(reason), " "), packageDir) // the skip below reports it too
 			log.Close()
 		}
 	}
 	t.Skip("SKIPPED: " + reason)
 }
 
-// Root skips the test unless it runs as root.
+// Root skips the test unless it runs as a root that may make namespaces, which an ordinary container's may not.
 func Root(t testing.TB) {
 	t.Helper()
 	if os.Geteuid() != 0 {
-		Skip(t, "needs root, to make namespaces")
+		Skip(t, `needs root, to make namespaces; run: sudo env "PATH=$PATH" make test`)
+	} else if !mayMakeNamespaces() {
+		Skip(t, "needs CAP_SYS_ADMIN and CAP_NET_ADMIN, to make namespaces; use a virtual machine or a privileged container")
 	}
+}
+
+func mayMakeNamespaces() bool {
+	const netAdmin, sysAdmin = 1 << 12, 1 << 21
+	status, _ := os.ReadFile("/proc/self/status") // with no /proc there are no namespaces either
+	_, rest, _ := strings.Cut(string(status), "\nCapEff:")
+	var held uint64
+	_, err := fmt.Sscanf(rest, "%x", &held)
+	return err == nil && held&netAdmin != 0 && held&sysAdmin != 0
 }
 
 // ToolsDir is where hack/deps puts the programs that the system does not package.
@@ -51,9 +67,12 @@ func Program(t testing.TB, name string) string {
 			return path
 		}
 	}
-	Skip(t, "needs the program "+name+"; hack/deps installs it")
+	Skip(t, "needs the program "+name+"; hack/deps installs it, or you can put it on PATH")
 	return ""
 }
+
+// NoGC is for the environment of helm and kubectl, which end too soon for collecting garbage to be worth its time.
+const NoGC = "GOGC=off"
 
 var repoRoot = sync.OnceValues(func() (string, error) {
 	out, err := exec.Command("go", "env", "GOMOD").Output()

@@ -11,7 +11,8 @@ func TestASkipIsRecordedForTheSummary(t *testing.T) {
 	t.Setenv("CI", "")
 	t.Setenv("ISTIO_CNI_SKIP_LOG", log)
 	Program(&skipRecorder{TB: t}, "no-such-program")
-	if got, _ := os.ReadFile(log); string(got) != "needs the program no-such-program; hack/deps installs it\n" {
+	want := "needs the program no-such-program; hack/deps installs it, or you can put it on PATH\t" + packageDir + "\n"
+	if got, _ := os.ReadFile(log); string(got) != want || filepath.Base(packageDir) != "testenv" {
 		t.Errorf("the skip log holds %q", got)
 	}
 }
