@@ -14,6 +14,7 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
+	"github.com/mesh-capture/istio-cni/internal/mesh/ambient"
 	"github.com/mesh-capture/istio-cni/internal/mesh/sidecar"
 	"github.com/mesh-capture/istio-cni/internal/testutil/testagent"
 	"github.com/mesh-capture/istio-cni/internal/testutil/testenv"
@@ -23,6 +24,7 @@ import (
 const (
 	agentLocalPods  = 250
 	agentRemotePods = 10000
+	agentNamespaces = 2000
 	// agentIdle spans two rounds of repair's checks and a dozen of the installer's polls.
 	agentIdle = 65 * time.Second
 )
@@ -43,42 +45,81 @@ func BenchmarkAgent(b *testing.B) {
 		proc.Add(testagent.PodCgroup(pod.UID), testagent.NewNetns(b, "198.51.100.7/24"))
 	}
 	proxy := n.UseProxy()
-	requests := func() int { return len(proxy.Requests()) }
 	start := func() *testagent.Agent {
 		a := n.Start("REPAIR_REPAIR_PODS=true").WaitReady()
 		a.WaitMetric(`istio_cni_mesh_pods{state="captured"}`, agentLocalPods)
 		return a
 	}
 	a := start()
-	n.Eventually("its Events are sent", func() bool { return requests() > agentLocalPods })
+	n.Eventually("its Events are sent", func() bool { return len(proxy.Requests()) > agentLocalPods })
 	time.Sleep(time.Second)
 
-	writes := countWrites(b, n.Path("bin"), n.Path("net.d"), n.Path("run"))
-	asked, cpu := requests(), a.Metric("process_cpu_seconds_total")
+	reportFootprint(b, a, proxy)
+	a.Stop()
+	b.ReportMetric(residentMB(b, start(), "VmRSS"), "MB-restarted")
+}
+
+// BenchmarkAgentAmbient is BenchmarkAgent for 250 ambient pods, in a cluster of 2,000 namespaces.
+func BenchmarkAgentAmbient(b *testing.B) {
+	testenv.Root(b)
+	n := newAmbientNode(b, testkube.Start(b), false)
+	createMany(b, agentNamespaces, func(i int) error {
+		_, err := n.Server.Client.CoreV1().Namespaces().Create(b.Context(), &corev1.Namespace{ObjectMeta: metav1.ObjectMeta{
+			Name:        fmt.Sprint("team-", i),
+			Labels:      map[string]string{ambient.ModeLabel: "ambient", "team": fmt.Sprint("team-", i), "pod-security.kubernetes.io/enforce": "baseline"},
+			Annotations: map[string]string{corev1.LastAppliedConfigAnnotation: strings.Repeat("x", 300)},
+		}}, metav1.CreateOptions{})
+		return err
+	})
+	n.startAgent()
+	n.startZtunnel(true)
+	for range agentLocalPods {
+		pod, s := n.createPod(true)
+		n.measure(n.call("ADD", pod, s, n.block))
+		n.run(pod, s)
+	}
+	n.agent.WaitMetric(enrolledPods, agentLocalPods)
+	// The first check of each pod reads its rules with iptables. Later ones do not, and those are the idle state.
+	time.Sleep(2 * ambientCheckInterval)
+	reportFootprint(b, n.agent, n.proxy)
+	n.agent.Stop()
+	n.startAgent()
+	n.agent.WaitMetric(enrolledPods, agentLocalPods)
+	b.ReportMetric(residentMB(b, n.agent, "VmRSS"), "MB-restarted")
+}
+
+// reportFootprint leaves the agent idle, and then fills the cluster's other nodes with pods.
+func reportFootprint(b *testing.B, a *testagent.Agent, proxy *testkube.Proxy) {
+	writes := countWrites(b, a.Path("bin"), a.Path("net.d"), a.Path("run"))
+	asked, cpu := len(proxy.Requests()), a.Metric("process_cpu_seconds_total")
 	time.Sleep(agentIdle)
-	b.ReportMetric(float64(requests()-asked), "idle-requests")
+	b.ReportMetric(float64(len(proxy.Requests())-asked), "idle-requests")
 	b.ReportMetric(float64(writes()), "idle-writes")
 	b.ReportMetric((a.Metric("process_cpu_seconds_total")-cpu)*1000/agentIdle.Seconds(), "idle-millicores")
 	b.ReportMetric(a.Metric("process_open_fds"), "descriptors")
 	b.ReportMetric(a.Metric("go_goroutines"), "goroutines")
 	b.ReportMetric(residentMB(b, a, "VmRSS"), "MB")
 
-	var creating errgroup.Group
-	creating.SetLimit(8)
-	for i := range agentRemotePods {
-		creating.Go(func() error {
-			pod := n.MeshPod(fmt.Sprint("remote-", i))
-			pod.Spec.NodeName = fmt.Sprint("other-", i%100)
-			_, err := server.Client.CoreV1().Pods(n.Name).Create(b.Context(), pod, metav1.CreateOptions{})
-			return err
-		})
-	}
-	n.Must(creating.Wait())
+	createMany(b, agentRemotePods, func(i int) error {
+		pod := a.MeshPod(fmt.Sprint("remote-", i))
+		pod.Spec.NodeName = fmt.Sprint("other-", i%100)
+		_, err := a.Server.Client.CoreV1().Pods(a.Name).Create(b.Context(), pod, metav1.CreateOptions{})
+		return err
+	})
 	b.ReportMetric(residentMB(b, a, "VmRSS"), "MB-with-10k-elsewhere")
 	b.ReportMetric(residentMB(b, a, "VmHWM"), "MB-peak")
-	a.Stop()
-	b.ReportMetric(residentMB(b, start(), "VmRSS"), "MB-restarted")
 	b.ReportMetric(0, "ns/op")
+}
+
+func createMany(b *testing.B, count int, create func(i int) error) {
+	var creating errgroup.Group
+	creating.SetLimit(8)
+	for i := range count {
+		creating.Go(func() error { return create(i) })
+	}
+	if err := creating.Wait(); err != nil {
+		b.Fatal(err)
+	}
 }
 
 // injectedPod has the bulk that istiod and kubectl give a real one.

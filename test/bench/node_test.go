@@ -5,8 +5,6 @@
 package bench_test
 
 import (
-	"bytes"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"maps"
@@ -18,14 +16,13 @@ import (
 	"testing"
 	"time"
 
-	"github.com/vishvananda/netlink"
 	corev1 "k8s.io/api/core/v1"
+	rbacv1 "k8s.io/api/rbac/v1"
 
 	"github.com/mesh-capture/istio-cni/internal/cni/netconf"
 	"github.com/mesh-capture/istio-cni/internal/testutil/testagent"
 	"github.com/mesh-capture/istio-cni/internal/testutil/testenv"
 	"github.com/mesh-capture/istio-cni/internal/testutil/testkube"
-	"github.com/mesh-capture/istio-cni/internal/testutil/testnet"
 )
 
 // node is a real API server and a real agent, and a run directory with only the agent's kubeconfig.
@@ -39,57 +36,32 @@ type node struct {
 	agentless string
 }
 
-// newNode's agent installs the plugin, and any other programs into bin/other-0 and so on.
-func newNode(b *testing.B, others ...string) *node {
-	testenv.Root(b)
-	n := &node{Node: testagent.NewNode(b, testkube.Start(b)), b: b, agentless: b.TempDir(),
-		restore: testenv.Program(b, "iptables-nft-restore")}
+// emptyNode has the real plugin in its image, and no agent yet.
+func emptyNode(b *testing.B, server *testkube.Server, rules ...rbacv1.PolicyRule) *node {
+	n := &node{Node: testagent.NewNode(b, server, rules...), b: b, restore: testenv.Program(b, "iptables-nft-restore")}
 	// Nodes run the agent's copy, and a file that the linker has just written is slower to start.
 	n.plugin = n.Path("bin/" + netconf.Type)
 	n.Must(errors.Join(os.Remove(n.Path("image/"+netconf.Type)), os.Symlink(testenv.Build(b, "istio-cni"), n.Path("image/"+netconf.Type))))
+	return n
+}
+
+// newNode's agent has ambient mode off. It installs the plugin, and any other programs into bin/other-0 and so on.
+func newNode(b *testing.B, others ...string) *node {
+	testenv.Root(b)
+	n := emptyNode(b, testkube.Start(b))
 	for i, program := range others {
 		n.Must(os.Symlink(program, n.Path(fmt.Sprint("image/other-", i))))
 	}
 	n.agent = n.Start("REPAIR_ENABLED=false").WaitReady()
+	n.agentless = b.TempDir()
 	n.Must(os.WriteFile(n.agentless+"/"+netconf.KubeconfigFile, []byte(n.Read("run/"+netconf.KubeconfigFile)), 0o600))
 	return n
-}
-
-// sandbox is a fresh IPv4 namespace. It lasts to the end, so that its teardown slows no other run.
-func (n *node) sandbox() *testnet.Namespace {
-	ns := testnet.Empty(n.b)
-	n.Must(ns.Do(func() error {
-		attrs := netlink.NewLinkAttrs()
-		attrs.Name = "eth0"
-		link := netlink.NewVeth(attrs)
-		link.PeerName = "far"
-		addr, err := netlink.ParseAddr("192.0.2.2/24")
-		return errors.Join(err, netlink.LinkAdd(link), netlink.AddrAdd(link, addr), netlink.LinkSetUp(link))
-	}))
-	return ns
 }
 
 func (n *node) pod(name string, annotations map[string]string) *corev1.Pod {
 	pod := injectedPod(n.Node, name)
 	maps.Copy(pod.Annotations, annotations)
 	return n.Create(pod)
-}
-
-// add is the plugin's ADD as containerd runs it.
-func (n *node) add(pod *corev1.Pod, ns *testnet.Namespace, runDir string, native bool) *exec.Cmd {
-	annotations := map[string]string{"kubernetes.io/config.source": "api"}
-	maps.Copy(annotations, pod.Annotations)
-	config, err := json.Marshal(map[string]any{
-		"cniVersion": "1.0.0", "name": "k8s", "type": netconf.Type, "cni_agent_run_dir": runDir, "native_nftables": native,
-		"runtimeConfig": map[string]any{netconf.PodAnnotationsCapability: annotations},
-		"prevResult":    json.RawMessage(`{"cniVersion":"1.0.0","interfaces":[{"name":"eth0"}],"ips":[{"address":"192.0.2.2/24","interface":0}]}`),
-	})
-	n.Must(err)
-	cmd := exec.Command(n.plugin)
-	cmd.Stdin = bytes.NewReader(config)
-	cmd.Env = []string{"PATH=/usr/sbin:/usr/bin:/sbin:/bin", "CNI_COMMAND=ADD", "CNI_CONTAINERID=c0ffee", "CNI_IFNAME=eth0", "CNI_PATH=/opt/cni/bin", "CNI_NETNS=" + ns.Path,
-		fmt.Sprintf("CNI_ARGS=IgnoreUnknown=1;K8S_POD_NAMESPACE=%s;K8S_POD_NAME=%s;K8S_POD_UID=%s", pod.Namespace, pod.Name, pod.UID)}
-	return cmd
 }
 
 // cost is one process's, with its children's.
@@ -113,7 +85,7 @@ func (n *node) measure(cmd *exec.Cmd) cost {
 }
 
 // baseline is B: one bare restore of the 20 rules that Istio gives a default pod.
-func (n *node) baseline(ns *testnet.Namespace) (c cost) {
+func (n *node) baseline(ns sandbox) (c cost) {
 	rules := []string{"*nat", "-N ISTIO_INBOUND", "-N ISTIO_IN_REDIRECT", "-N ISTIO_OUTPUT", "-N ISTIO_REDIRECT",
 		"-A PREROUTING -p tcp -j ISTIO_INBOUND", "-A OUTPUT -j ISTIO_OUTPUT"}
 	add := func(chain, format string, args ...any) {
@@ -144,6 +116,44 @@ func (n *node) baseline(ns *testnet.Namespace) (c cost) {
 		return err
 	}))
 	return c
+}
+
+// contender is one of the things that a benchmark times.
+type contender struct {
+	name string
+	run  func() time.Duration
+}
+
+// interleave returns each contender's median in nanoseconds. They take turns, and each round starts with
+// another, so that a change in the machine's speed slows them all alike.
+func interleave(rounds int, contenders ...contender) map[string]float64 {
+	times := map[string][]time.Duration{}
+	for round := range rounds {
+		for i := range contenders {
+			c := contenders[(i+round)%len(contenders)]
+			times[c.name] = append(times[c.name], c.run())
+		}
+	}
+	medians := map[string]float64{}
+	for name, all := range times {
+		medians[name] = median(all)
+	}
+	return medians
+}
+
+func (n *node) baselineContender() contender {
+	return contender{"B", func() time.Duration { return n.baseline(n.sandbox()).wall }}
+}
+
+// reportTimes reports each time in milliseconds, and as a multiple of the one named B.
+func reportTimes(b *testing.B, times map[string]float64) {
+	b.ReportMetric(0, "ns/op")
+	for name, nanoseconds := range times {
+		b.ReportMetric(milliseconds(nanoseconds), name+"-ms")
+		if name != "B" {
+			b.ReportMetric(nanoseconds/times["B"], name+"/B")
+		}
+	}
 }
 
 func median[T time.Duration | int64](values []T) float64 {
