@@ -5,7 +5,6 @@ import (
 	"slices"
 
 	"github.com/mesh-capture/istio-cni/internal/netfilter"
-	"github.com/mesh-capture/istio-cni/internal/netfilter/detect"
 	"github.com/mesh-capture/istio-cni/pkg/capture"
 )
 
@@ -35,7 +34,7 @@ func (n *Namespace) Fingerprint() (f Fingerprint, err error) {
 			return err
 		}
 		f.loopbackIPv6 = loopbackHasIPv6(addrs)
-		f.rules, err = detect.Checksum(netfilter.Ambient)
+		f.rules, err = n.ambientRules.Sum(netfilter.Ambient)
 		return err
 	})
 	return f, err

@@ -18,6 +18,7 @@ import (
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
+	"github.com/mesh-capture/istio-cni/internal/netfilter/detect"
 	"github.com/mesh-capture/istio-cni/internal/remedy"
 )
 
@@ -33,6 +34,8 @@ type Namespace struct {
 	id     NamespaceID
 	// own is true for this process's namespace, which needs no entering and so no SYS_ADMIN.
 	own bool
+	// ambientRules is for Fingerprint.
+	ambientRules detect.Checksummer
 }
 
 // Open opens the namespace at path, or this process's own if path is empty.

@@ -63,9 +63,8 @@ func (n *ambientNode) startZtunnel(listen bool) *testztunnel.Ztunnel {
 // createPod makes a pod's object, and a sandbox with an address of its own.
 func (n *ambientNode) createPod(labelled bool) (*corev1.Pod, sandbox) {
 	n.pods++
-	pod := injectedPod(n.Node, fmt.Sprint("pod-", n.pods))
-	pod.Annotations = map[string]string{corev1.LastAppliedConfigAnnotation: pod.Annotations[corev1.LastAppliedConfigAnnotation]}
-	pod.Spec.InitContainers, pod.Spec.Containers[1].Name = nil, "helper"
+	pod := n.MeshPod(fmt.Sprint("pod-", n.pods))
+	pod.Annotations, pod.Spec.InitContainers, pod.Spec.Containers = nil, nil, pod.Spec.Containers[:1]
 	pod.Labels["app"], pod.Labels["pod-template-hash"] = "shop", "5d8f7c9b64"
 	if labelled {
 		pod.Labels[ambient.ModeLabel] = "ambient"

@@ -130,7 +130,8 @@ func (c *Controller) enrolRunning(ctx context.Context, m *member, pod *podcache.
 	// A pod that is labelled while it starts does not wait for ztunnel, but it is joining all the same.
 	joining := next == stepJoin || m.wasOutside && !s.wasCaptured && annotationOf(pod) == ""
 	missed := !s.captured && !joining
-	result, err := c.writeRules(ctx, s, decision.Config, dataplane.Options{ReadBack: true, SpareConnections: joining})
+	// A joining pod's rules are confirmed as those of an ADD are, and compared one by one at the next interval.
+	result, err := c.writeRules(ctx, s, decision.Config, dataplane.Options{ReadBack: !joining, SpareConnections: joining})
 	switch name := pod.Ref().String(); {
 	case joining:
 		c.metrics.count(operationJoin, err)

@@ -1,6 +1,7 @@
 package enrol
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"time"
@@ -93,13 +94,14 @@ func (c *Controller) beginAdd(ctx context.Context, ref agentapi.PodRef) (m *memb
 
 // capture gives a new sandbox its rules and its probes' exemption, and offers it to ztunnel.
 func (c *Controller) capture(ctx context.Context, m *member, pod *podcache.Pod, config ambient.Config) error {
-	if _, err := c.writeRules(ctx, m.sandbox, config, dataplane.Options{}); err != nil {
-		return err
+	// The exemption is in the node's namespace and no probe runs yet, so it need not wait for the pod's rules.
+	exempted := make(chan error)
+	go func() { exempted <- c.exempt(m) }()
+	_, err := c.writeRules(ctx, m.sandbox, config, dataplane.Options{})
+	if err == nil {
+		err = c.offer(m, pod)
 	}
-	if err := c.offer(m, pod); err != nil {
-		return err
-	}
-	return c.exempt(m)
+	return cmp.Or(err, <-exempted)
 }
 
 // Del lets go of a sandbox that the runtime is taking down, unless the pod has a newer one.

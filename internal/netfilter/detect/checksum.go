@@ -1,29 +1,77 @@
 package detect
 
 import (
+	"encoding/binary"
 	"fmt"
 	"hash/fnv"
 	"io"
 	"slices"
+	"sync"
 
 	"github.com/google/nftables"
 	"github.com/google/nftables/expr"
+	"github.com/mdlayher/netlink"
+	"golang.org/x/sys/unix"
 
 	"github.com/mesh-capture/istio-cni/internal/netfilter"
 )
 
-// Checksum covers a policy's chains on every backend, and the built-in chains that lead to them. It changes
-// when a rule there is added, deleted, moved or replaced, and not as packets are counted.
-func Checksum(policy *netfilter.Policy) (uint64, error) {
-	sum := fnv.New64a()
-	if err := describeNfTables(sum, policy); err != nil {
-		return 0, fmt.Errorf("read the nf_tables rules: %w", err)
+// Checksummer takes checksums of one policy's rules in one namespace. The zero value is ready for use.
+type Checksummer struct {
+	mu sync.Mutex
+	// generation is that of nf_tables just before nfTablesSum was taken. The kernel never gives zero.
+	generation  uint32
+	nfTablesSum uint64
+}
+
+// Sum covers a policy's chains on every backend, and the built-in chains that lead to them. It changes
+// when a rule there is added, deleted, moved or replaced, and not as packets are counted. It reads the
+// rules in nf_tables only if something has been committed there since the last call.
+func (c *Checksummer) Sum(policy *netfilter.Policy) (uint64, error) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if generation := nfTablesGeneration(); generation == 0 || generation != c.generation {
+		sum := fnv.New64a()
+		if err := describeNfTables(sum, policy); err != nil {
+			return 0, fmt.Errorf("read the nf_tables rules: %w", err)
+		}
+		c.generation, c.nfTablesSum = generation, sum.Sum64()
 	}
+	sum := fnv.New64a()
+	fmt.Fprintln(sum, c.nfTablesSum)
 	legacy, err := listLegacy()
 	for _, o := range legacy {
 		fmt.Fprintln(sum, o.TableID, o.revision)
 	}
 	return sum.Sum64(), err
+}
+
+// nfTablesGeneration returns the number that the kernel raises with each commit in the calling thread's
+// namespace, or zero if it cannot be had. The nftables library has no call for it.
+func nfTablesGeneration() (generation uint32) {
+	conn, err := netlink.Dial(unix.NETLINK_NETFILTER, nil)
+	if err != nil {
+		return 0
+	}
+	defer conn.Close()
+	header := []byte{unix.AF_UNSPEC, unix.NFNETLINK_V0, 0, 0}
+	answers, err := conn.Execute(netlink.Message{
+		Header: netlink.Header{Type: unix.NFNL_SUBSYS_NFTABLES<<8 | unix.NFT_MSG_GETGEN, Flags: netlink.Request}, Data: header,
+	})
+	if err != nil || len(answers) != 1 {
+		return 0
+	}
+	attributes, err := netlink.NewAttributeDecoder(answers[0].Data[len(header):])
+	if err != nil {
+		return 0
+	}
+	attributes.ByteOrder = binary.BigEndian
+	for attributes.Next() {
+		if attributes.Type() == unix.NFTA_GEN_ID {
+			generation = attributes.Uint32()
+		}
+	}
+	return generation
 }
 
 func describeNfTables(w io.Writer, policy *netfilter.Policy) error {

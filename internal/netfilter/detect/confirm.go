@@ -5,6 +5,8 @@ import (
 	"fmt"
 	"slices"
 
+	"github.com/google/nftables"
+
 	"github.com/mesh-capture/istio-cni/internal/netfilter"
 	"github.com/mesh-capture/istio-cni/pkg/capture"
 )
@@ -48,6 +50,32 @@ func Confirm(backend netfilter.Backend, policy *netfilter.Policy, written captur
 	for _, want := range written {
 		if err := s.shows(want); err != nil {
 			return err
+		}
+	}
+	return nil
+}
+
+// ConfirmChains returns ErrNotSeen unless nf_tables has each of the chains, in a table whose hooks are switched on.
+func ConfirmChains(written []*nftables.Chain) error {
+	conn, err := nftables.New(nftables.AsLasting())
+	if err != nil {
+		return err
+	}
+	defer conn.CloseLasting() //nolint:errcheck // nothing was written
+	live, err := conn.ListChains()
+	if err != nil {
+		return fmt.Errorf("list the nf_tables chains: %w", err)
+	}
+	dormant, err := dormantTables(conn)
+	if err != nil {
+		return fmt.Errorf("list the nf_tables tables: %w", err)
+	}
+	for _, want := range written {
+		if !slices.ContainsFunc(live, func(c *nftables.Chain) bool { return c.Name == want.Name && *c.Table == *want.Table }) {
+			return fmt.Errorf("%w: the table %s has no chain %s", ErrNotSeen, want.Table.Name, want.Name)
+		}
+		if slices.Contains(dormant, *want.Table) {
+			return fmt.Errorf("%w: the table %s is dormant, so nothing is hooked into it", ErrNotSeen, want.Table.Name)
 		}
 	}
 	return nil

@@ -21,6 +21,8 @@ type Table struct {
 	Chains []capture.ChainName
 	// Hooked lists the built-in chains that jump to one of the policy's chains that has rules in it.
 	Hooked []capture.ChainName
+
+	listed listedChains
 }
 
 // InUse reports whether any packet can reach the policy's rules in this table.
@@ -104,6 +106,7 @@ type outline struct {
 	entered map[capture.ChainName][]capture.ChainName
 	// revision changes whenever the rules that are hooked in are replaced, and not as packets are counted.
 	revision uint64
+	listed   listedChains
 }
 
 // owners returns the policies that have a chain of this name.
@@ -147,7 +150,7 @@ func soleOwners(chains []capture.ChainName) []*netfilter.Policy {
 }
 
 func (o outline) tableOf(policy *netfilter.Policy) Table {
-	t := Table{TableID: o.TableID, Backend: o.backend, Policy: policy}
+	t := Table{TableID: o.TableID, Backend: o.backend, Policy: policy, listed: o.listed}
 	for _, chain := range o.chains {
 		if policy.Owns(chain) || slices.Contains(policy.Hooks, chain) {
 			t.Chains = append(t.Chains, chain)

@@ -42,8 +42,10 @@ func nfTablesOutlines() ([]outline, error) {
 	dormant := sync.OnceValues(func() ([]nftables.Table, error) { return dormantTables(conn) })
 	var outlines []outline
 	for _, table := range tables {
-		rulesOf := ChainLister(conn, &table)
+		listed := listedChains{}
+		rulesOf := listed.lister(conn, &table)
 		for _, o := range recognize(table) {
+			o.listed = listed
 			for _, chain := range chainsOf[table] {
 				o.chains = append(o.chains, o.chainName(chain.Name))
 			}
@@ -68,7 +70,13 @@ type Lister func(chain string) ([]*nftables.Rule, error)
 
 // ChainLister asks the kernel for each chain once. An inet table is looked at for both families, and a long chain is slow to list.
 func ChainLister(conn *nftables.Conn, table *nftables.Table) Lister {
-	listed := map[string][]*nftables.Rule{}
+	return listedChains{}.lister(conn, table)
+}
+
+// listedChains has the rules of those chains of a table in nf_tables that have been listed, by their names there.
+type listedChains map[string][]*nftables.Rule
+
+func (listed listedChains) lister(conn *nftables.Conn, table *nftables.Table) Lister {
 	return func(chain string) ([]*nftables.Rule, error) {
 		if rules, known := listed[chain]; known {
 			return rules, nil

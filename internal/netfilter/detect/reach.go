@@ -58,7 +58,10 @@ func (t Table) readNfTablesChain(chain capture.ChainName) (jumps []capture.Chain
 			table.Family = nftables.TableFamilyINet
 		}
 	}
-	rules, err := new(nftables.Conn).GetRules(table, &nftables.Chain{Name: name})
+	rules, known := t.listed[name]
+	if !known {
+		rules, err = new(nftables.Conn).GetRules(table, &nftables.Chain{Name: name})
+	}
 	for _, rule := range rules {
 		exprs, applies := ForFamily(rule.Exprs, t.Family)
 		hasRules = hasRules || applies

@@ -8,6 +8,7 @@ package iptables
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"os"
 	"slices"
@@ -37,18 +38,34 @@ type Driver struct {
 // Create installs rules where there are none, with one process for each family. It fails if any of
 // their chains exists.
 func (d Driver) Create(ctx context.Context, rules capture.Ruleset) error {
+	var scripts []script
 	for _, family := range []capture.Family{capture.IPv6, capture.IPv4} {
-		tables := slices.DeleteFunc(slices.Clone(rules), func(t capture.Table) bool { return t.Family != family })
-		if len(tables) > 0 {
-			if err := d.restore(ctx, family, createScript(d.Policy, tables)); err != nil {
-				return err
-			}
-			if err := detect.Confirm(d.Backend, d.Policy, tables); err != nil {
-				return err
-			}
+		if tables := inFamily(rules, family); len(tables) > 0 {
+			scripts = append(scripts, script{family, createScript(d.Policy, tables)})
+		}
+	}
+	// A sidecar's IPv4 rules go in only once its IPv6 rules are confirmed, because istio-validation may let the
+	// application start as soon as it meets them. Nothing watches an ambient pod in that way.
+	if d.Policy == netfilter.Ambient {
+		return d.createAtOnce(ctx, rules, scripts...)
+	}
+	for _, s := range scripts {
+		if err := d.createAtOnce(ctx, inFamily(rules, s.family), s); err != nil {
+			return err
 		}
 	}
 	return nil
+}
+
+func (d Driver) createAtOnce(ctx context.Context, rules capture.Ruleset, scripts ...script) error {
+	if err := d.restore(ctx, scripts...); err != nil {
+		return err
+	}
+	return detect.Confirm(d.Backend, d.Policy, rules)
+}
+
+func inFamily(rules capture.Ruleset, family capture.Family) capture.Ruleset {
+	return slices.DeleteFunc(slices.Clone(rules), func(t capture.Table) bool { return t.Family != family })
 }
 
 // Apply adds the tables that are missing. If others differ it changes nothing and returns a *capture.Mismatch.
@@ -88,9 +105,9 @@ func (d Driver) replace(ctx context.Context, id capture.TableID, live, want capt
 	if err != nil {
 		return err
 	}
-	script := replaceScript(d.Policy, live.Table(id), want.Table(id))
-	if err := d.restore(ctx, id.Family, script); err != nil {
-		if deletesChains := bytes.Contains(script, []byte("\n-X ")); deletesChains {
+	text := replaceScript(d.Policy, live.Table(id), want.Table(id))
+	if err := d.restore(ctx, script{id.Family, text}); err != nil {
+		if deletesChains := bytes.Contains(text, []byte("\n-X ")); deletesChains {
 			return remedy.Wrap(err, "if a chain of other software's jumps to an ISTIO_ chain, delete that rule first")
 		}
 		return err
@@ -102,13 +119,39 @@ func (d Driver) replace(ctx context.Context, id capture.TableID, live, want capt
 	return after.ConfirmReplaced(before, want.Table(id))
 }
 
-func (d Driver) restore(ctx context.Context, family capture.Family, script []byte) error {
-	path, err := d.Program(family, "-restore")
-	if err != nil {
-		return err
+// script is the input for one family's iptables-restore.
+type script struct {
+	family capture.Family
+	text   []byte
+}
+
+// restore runs the scripts side by side, and returns the first one's error once all have ended. It starts
+// none unless it has found a program for each.
+func (d Driver) restore(ctx context.Context, scripts ...script) (err error) {
+	paths := make([]string, len(scripts))
+	for i, s := range scripts {
+		if paths[i], err = d.Program(s.family, "-restore"); err != nil {
+			return err
+		}
 	}
-	env := slices.DeleteFunc(os.Environ(), func(v string) bool { return strings.HasPrefix(v, lockVariable+"=") })
-	return d.withHostFilesHidden(true, func() error {
-		return run(ctx, []string{path, "--noflush"}, append(env, lockVariable+"="+privateLock), script)
+	return d.withHostFilesHidden(true, func() (err error) {
+		var running []*process
+		for i, s := range scripts {
+			var p *process
+			if p, err = start(ctx, []string{paths[i], "--noflush"}, environment(), s.text); err != nil {
+				break
+			}
+			running = append(running, p)
+		}
+		for _, p := range running {
+			err = cmp.Or(err, p.wait(ctx))
+		}
+		return err
 	})
+}
+
+// environment is this process's, with a lock file that no other process shares.
+func environment() []string {
+	env := slices.DeleteFunc(os.Environ(), func(v string) bool { return strings.HasPrefix(v, lockVariable+"=") })
+	return append(env, lockVariable+"="+privateLock)
 }

@@ -121,3 +121,11 @@ func TestAProgramIsGivenPipes(t *testing.T) {
 		t.Error(err)
 	}
 }
+
+func run(ctx context.Context, argv, env []string, input []byte) error {
+	p, err := start(ctx, argv, env, input)
+	if err != nil {
+		return err
+	}
+	return p.wait(ctx)
+}

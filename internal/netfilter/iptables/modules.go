@@ -101,7 +101,7 @@ func (d Driver) lacksLegacy(id capture.TableID) bool {
 	}
 	ctx, cancel := context.WithTimeout(context.Background(), modprobeTimeout)
 	defer cancel()
-	err := d.restore(ctx, id.Family, []byte("*"+id.Name+"\nCOMMIT\n"))
+	err := d.restore(ctx, script{id.Family, []byte("*" + id.Name + "\nCOMMIT\n")})
 	return !errors.Is(err, exec.ErrNotFound) && ctx.Err() == nil && unloaded()
 }
 

@@ -29,10 +29,18 @@ type Driver struct{ Policy *netfilter.Policy }
 // Create installs rules where there are none, all or nothing. It fails if any of their chains exists.
 func (d Driver) Create(_ context.Context, rules capture.Ruleset) error {
 	var b batch
+	var chains []*nft.Chain
 	for _, l := range layOut(d.Policy, rules) {
 		b.fill(l, netlink.Excl)
+		for _, c := range l.chains {
+			chains = append(chains, c.Chain)
+		}
 	}
-	return d.commit(&b, rules)
+	if err := b.commit(); err != nil {
+		return err
+	}
+	// The chains are new, and came in one transaction with their rules. So to see them is to see the rules.
+	return detect.ConfirmChains(chains)
 }
 
 // commit also confirms that the rules are hooked in. The kernel accepts rules into a dormant table, for one.
