@@ -92,15 +92,15 @@ func (c *Controller) beginAdd(ctx context.Context, ref agentapi.PodRef) (m *memb
 	}
 }
 
-// capture gives a new sandbox its rules and its probes' exemption, and offers it to ztunnel.
+// capture offers a new sandbox to ztunnel, and gives it its rules and its probes' exemption. Nothing runs in
+// the sandbox yet, so none of the three need wait for another.
 func (c *Controller) capture(ctx context.Context, m *member, pod *podcache.Pod, config ambient.Config) error {
-	// The exemption is in the node's namespace and no probe runs yet, so it need not wait for the pod's rules.
+	if err := c.offer(m, pod); err != nil {
+		return err
+	}
 	exempted := make(chan error)
 	go func() { exempted <- c.exempt(m) }()
 	_, err := c.writeRules(ctx, m.sandbox, config, dataplane.Options{})
-	if err == nil {
-		err = c.offer(m, pod)
-	}
 	return cmp.Or(err, <-exempted)
 }
 

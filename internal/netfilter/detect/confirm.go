@@ -24,7 +24,12 @@ type Snapshot struct {
 
 // TakeSnapshot asks only the part of the kernel that the backend uses.
 func TakeSnapshot(backend netfilter.Backend, policy *netfilter.Policy) (Snapshot, error) {
-	list := listNfTables
+	return takeSnapshot(backend, policy, everyTable)
+}
+
+// takeSnapshot may leave out the tables that are not wanted.
+func takeSnapshot(backend netfilter.Backend, policy *netfilter.Policy, wanted func(capture.TableID) bool) (Snapshot, error) {
+	list := func() ([]outline, error) { return listNfTables(wanted) }
 	if backend == netfilter.IptablesLegacy {
 		list = listLegacy
 	}
@@ -43,7 +48,7 @@ func (s Snapshot) IsEmpty() bool { return len(s.tables) == 0 }
 
 // Confirm returns ErrNotSeen unless each of the tables has its chains, and is hooked in wherever its rules say.
 func Confirm(backend netfilter.Backend, policy *netfilter.Policy, written capture.Ruleset) error {
-	s, err := TakeSnapshot(backend, policy)
+	s, err := takeSnapshot(backend, policy, func(id capture.TableID) bool { return len(written.Table(id).Chains) > 0 })
 	if err != nil {
 		return err
 	}

@@ -33,7 +33,7 @@ type Tables []Table
 
 // Scan lists the tables. In a new namespace it costs one netlink request and two small reads.
 func Scan() (Tables, error) {
-	outlines, err := listNfTables()
+	outlines, err := listNfTables(everyTable)
 	if err != nil {
 		return nil, err
 	}
@@ -51,8 +51,10 @@ func Scan() (Tables, error) {
 	return tables, nil
 }
 
-func listNfTables() ([]outline, error) {
-	outlines, err := nfTablesOutlines()
+func everyTable(capture.TableID) bool { return true }
+
+func listNfTables(wanted func(capture.TableID) bool) ([]outline, error) {
+	outlines, err := nfTablesOutlines(wanted)
 	if err != nil {
 		return nil, fmt.Errorf("list the nf_tables chains: %w", err)
 	}

@@ -17,7 +17,7 @@ import (
 
 // nfTablesOutlines covers the kernel's nf_tables, which holds the nftables backend's tables and also
 // those of iptables' nft flavour.
-func nfTablesOutlines() ([]outline, error) {
+func nfTablesOutlines(wanted func(capture.TableID) bool) ([]outline, error) {
 	conn, err := nftables.New(nftables.AsLasting())
 	var chains []*nftables.Chain
 	if err == nil {
@@ -49,7 +49,7 @@ func nfTablesOutlines() ([]outline, error) {
 			for _, chain := range chainsOf[table] {
 				o.chains = append(o.chains, o.chainName(chain.Name))
 			}
-			if o.owner == nil && !slices.ContainsFunc(o.chains, isCaptureChain) {
+			if !wanted(o.TableID) || o.owner == nil && !slices.ContainsFunc(o.chains, isCaptureChain) {
 				continue
 			}
 			switchedOff, err := dormant()
