@@ -10,6 +10,7 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/mesh-capture/istio-cni/internal/mesh/ambient"
 	"github.com/mesh-capture/istio-cni/internal/testutil/testagent"
@@ -76,8 +77,9 @@ func (n *ambientNode) createPod(labelled bool) (*corev1.Pod, sandbox) {
 // run starts a pod's process in its sandbox, and reports that as the kubelet does.
 func (n *ambientNode) run(pod *corev1.Pod, s sandbox) {
 	n.proc.Add(testagent.PodCgroup(pod.UID), testagent.NetnsAt(n.b, s.Path))
-	addr := s.addrs[0].Addr().String()
-	n.SetStatus(pod, corev1.PodStatus{Phase: corev1.PodRunning, PodIP: addr, PodIPs: []corev1.PodIP{{IP: addr}}})
+	status := fmt.Appendf(nil, `{"status":{"phase":"Running","podIP":"%v","podIPs":[{"ip":"%[1]v"}]}}`, s.addrs[0].Addr())
+	_, err := n.Server.Client.CoreV1().Pods(pod.Namespace).Patch(n.b.Context(), pod.Name, types.MergePatchType, status, metav1.PatchOptions{}, "status")
+	n.Must(err)
 }
 
 // watchAnnotations returns a function that waits until so many more of the node's pods are annotated as enrolled.
