@@ -99,6 +99,7 @@ func reportFootprint(b *testing.B, a *testagent.Agent, proxy *testkube.Proxy) {
 	b.ReportMetric(a.Metric("process_open_fds"), "descriptors")
 	b.ReportMetric(a.Metric("go_goroutines"), "goroutines")
 	b.ReportMetric(residentMB(b, a, "VmRSS"), "MB")
+	b.ReportMetric(residentMB(b, a, "RssAnon"), "MB-private")
 
 	createMany(b, agentRemotePods, func(i int) error {
 		pod := a.MeshPod(fmt.Sprint("remote-", i))

@@ -13,6 +13,7 @@ import (
 
 // check brings one pod up to date. An error has it checked again soon.
 func (c *Controller) check(ctx context.Context, m *member) error {
+	c.scanAhead(ctx, m)
 	if err := m.takeTurn(ctx); err != nil {
 		return err
 	}

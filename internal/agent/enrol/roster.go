@@ -58,6 +58,14 @@ type record struct {
 	checked bool
 }
 
+// askedAt is when a check of the pod was last called for.
+func (rec record) askedAt() time.Time {
+	if rec.verifyAt.After(rec.changedAt) {
+		return rec.verifyAt
+	}
+	return rec.changedAt
+}
+
 func (m *member) takeTurn(ctx context.Context) error {
 	select {
 	case m.turn <- struct{}{}:

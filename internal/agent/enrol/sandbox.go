@@ -1,6 +1,7 @@
 package enrol
 
 import (
+	"context"
 	"errors"
 	"net/netip"
 	"slices"
@@ -125,6 +126,23 @@ func (c *Controller) hasNoProcess(pod *podcache.Pod) bool {
 	return errors.Is(err, procscan.ErrNone)
 }
 
+// scanAhead has the scan of /proc ready that trackSandbox will want for a new pod. The wait for a scan is long,
+// and if the check had the pod's turn meanwhile, the pod's ADD would wait too.
+func (c *Controller) scanAhead(ctx context.Context, m *member) {
+	if m.takeTurn(ctx) != nil {
+		return
+	}
+	hasSandbox := m.sandbox != nil
+	m.endTurn()
+	rec := c.roster.read(m)
+	if hasSandbox || rec.deleted || rec.pod.Ended {
+		return
+	}
+	if decision, err := c.judgeCached(ctx, rec.pod); err == nil && decision.Enrol {
+		c.scanner.IndexAfter(rec.askedAt())
+	}
+}
+
 // trackSandbox makes the member's sandbox the pod's live one. With verify, it does not take the one that it
 // holds for granted: the runtime may have made another without calling the plugin.
 func (c *Controller) trackSandbox(m *member, rec record, verify bool) {
@@ -138,11 +156,7 @@ func (c *Controller) trackSandbox(m *member, rec record, verify bool) {
 			return
 		}
 	}
-	asked := rec.changedAt
-	if rec.verifyAt.After(asked) {
-		asked = rec.verifyAt
-	}
-	switch found := c.findSandbox(m, rec.pod, c.scanner.IndexAfter(asked)); {
+	switch found := c.findSandbox(m, rec.pod, c.scanner.IndexAfter(rec.askedAt())); {
 	case found == nil:
 	case held != nil && len(among(rec.pod.Addrs, found.addrs)) == 0:
 		found.netns.Close() // something that runs in the pod made it
