@@ -35,9 +35,10 @@ type Options struct {
 
 // Cache follows every Namespace with one watch. It is safe for concurrent use, and what it hands out must not be changed.
 type Cache struct {
-	client   *kube.Client
-	options  Options
-	informer *kube.Informer[named]
+	client    *kube.Client
+	options   Options
+	informer  *kube.Informer[named]
+	labelSets labelSets
 	// stale is set while the watch is broken, and recoveredAt is when it last stopped being so.
 	stale       atomic.Bool
 	recoveredAt atomic.Pointer[time.Time]
@@ -74,7 +75,7 @@ func (c *Cache) Run(ctx context.Context) error { return c.informer.Run(ctx) }
 
 func (c *Cache) trim(whole *corev1.Namespace) named {
 	return named{whole.Name, mesh.Namespace{
-		Labels:      mesh.CopyKeys(nil, whole.Labels, c.options.LabelKeys),
+		Labels:      c.labelSets.share(mesh.CopyKeys(nil, whole.Labels, c.options.LabelKeys)),
 		Annotations: c.options.Exclusions.KeepOfNamespace(whole.Annotations),
 	}}
 }
