@@ -51,6 +51,8 @@ type Options struct {
 	// SpareConnections is for a running pod that joins. The TCP connections that it has open carry on
 	// uncaptured, where they would otherwise be reset. Every new one is captured.
 	SpareConnections bool
+	// FamiliesAtOnce is for a sandbox in which nothing runs yet. See iptables.Driver.
+	FamiliesAtOnce bool
 
 	// Every write is confirmed to be hooked in. ReadBack also compares each rule, as Check does, and is for
 	// a pod whose containers have started. Its validation may pass the moment that rules are hooked in, and its

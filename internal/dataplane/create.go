@@ -133,6 +133,10 @@ func (c *creation) try(ctx context.Context, a attempt) (captured bool, err error
 
 func (c *creation) write(ctx context.Context, a *attempt) (err error) {
 	driver := driverFor(a.backend, c.want.Policy)
+	if programs, ok := driver.(iptables.Driver); ok {
+		programs.FamiliesAtOnce = c.options.FamiliesAtOnce
+		driver = programs
+	}
 	create := func() error { return driver.Create(ctx, c.rules) }
 	switch {
 	case a.backend == netfilter.IptablesNFT:

@@ -100,7 +100,7 @@ func (c *Controller) capture(ctx context.Context, m *member, pod *podcache.Pod, 
 	}
 	exempted := make(chan error)
 	go func() { exempted <- c.exempt(m) }()
-	_, err := c.writeRules(ctx, m.sandbox, config, dataplane.Options{})
+	_, err := c.writeRules(ctx, m.sandbox, config, dataplane.Options{FamiliesAtOnce: true})
 	return cmp.Or(err, <-exempted)
 }
 

@@ -33,6 +33,9 @@ type Driver struct {
 	// Backend is netfilter.IptablesNFT or netfilter.IptablesLegacy.
 	Backend netfilter.Backend
 	Policy  *netfilter.Policy
+	// FamiliesAtOnce has Create run the two families' programs side by side. Without it the IPv4 rules go in only
+	// once the IPv6 rules are confirmed, so that nothing that runs in the pod meets rules that must be removed again.
+	FamiliesAtOnce bool
 }
 
 // Create installs rules where there are none, with one process for each family. It fails if any of
@@ -44,9 +47,7 @@ func (d Driver) Create(ctx context.Context, rules capture.Ruleset) error {
 			scripts = append(scripts, script{family, createScript(d.Policy, tables)})
 		}
 	}
-	// A sidecar's IPv4 rules go in only once its IPv6 rules are confirmed, because istio-validation may let the
-	// application start as soon as it meets them. Nothing watches an ambient pod in that way.
-	if d.Policy == netfilter.Ambient {
+	if d.FamiliesAtOnce {
 		return d.createAtOnce(ctx, rules, scripts...)
 	}
 	for _, s := range scripts {
