@@ -8,6 +8,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/mesh-capture/istio-cni/internal/mesh/ambient"
+	"github.com/mesh-capture/istio-cni/internal/testutil/testagent"
 )
 
 // A new pod's check looks for its sandbox among all of the node's processes, which is slow on a busy node.
@@ -15,7 +16,7 @@ func TestAnAddDoesNotWaitForAScanOfProc(t *testing.T) {
 	n := newNode(t)
 	n.start()
 	// A scan that opens this pipe stays there until the test closes the other end.
-	process := n.proc.Add("/system.slice", n.proc.Host)
+	process := n.proc.Add("/system.slice", testagent.NewNetns(t))
 	pipe := process + "/cgroup"
 	n.Must(errors.Join(unix.Mkfifo(pipe+".new", 0o600), os.Rename(pipe+".new", pipe)))
 

@@ -49,7 +49,7 @@ COMMIT
 			return err
 		})
 		want.Policy, want.Name, want.Hooked = netfilter.Sidecar, capture.NAT, []capture.ChainName{capture.Output}
-		if diff := cmp.Diff(Tables{want}, got, cmpopts.IgnoreFields(Table{}, "Chains"), samePolicy); err != nil || diff != "" {
+		if diff := cmp.Diff(Tables{want}, got, cmpopts.IgnoreFields(Table{}, "Chains", "listed"), samePolicy); err != nil || diff != "" {
 			t.Errorf("%s: %v\n%s", program, err, diff)
 		}
 	}
