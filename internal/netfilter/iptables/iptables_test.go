@@ -18,7 +18,7 @@ import (
 func TestOurOwnJumpsAreDeletedByTheirText(t *testing.T) {
 	byNumber := regexp.MustCompile(`(?m)^-D \S+ \d+$`)
 	for name, rules := range testnet.Scenarios(t) {
-		for _, b := range []Driver{{netfilter.IptablesNFT, netfilter.Sidecar}, {netfilter.IptablesLegacy, netfilter.Sidecar}} {
+		for _, b := range []Driver{{Backend: netfilter.IptablesNFT, Policy: netfilter.Sidecar}, {Backend: netfilter.IptablesLegacy, Policy: netfilter.Sidecar}} {
 			testenv.Program(t, string(b.Backend))
 			var live capture.Ruleset
 			err := testnet.Empty(t).Do(func() (err error) {
