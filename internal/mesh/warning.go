@@ -26,7 +26,7 @@ const (
 	StatusOutOfDate     = "StatusOutOfDate"
 )
 
-// Reasons lists every reason of a warning. Any of them can be silenced.
+// Reasons lists every reason of a warning. All but two can be silenced: see Silenceable.
 var Reasons = []string{
 	AnnotationIgnored, CaptureImpossible, DualStackIncomplete, ExcludedUIDShared, ExclusionNotAllowed, IgnoredByPlugin,
 	IPFamilyNotCaptured, IstiodWillRefuse, MisplacedAnnotation, MisspeltAnnotation,
