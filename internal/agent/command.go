@@ -96,7 +96,7 @@ func uninstallCommand(s *settings, env Environment) *cobra.Command {
 			return nil
 		},
 	}
-	cmd.Flags().BoolVar(&purge, "purge", false, "also remove the plugin's binary and log; runtimes need the binary to delete the pods that it added, so drain the node first")
+	cmd.Flags().BoolVar(&purge, "purge", false, "also remove the plugin's binary and log; runtimes need the binary to delete the pods that it added, so use it only when none of those is left")
 	return cmd
 }
 
