@@ -1,203 +1,211 @@
 //go:build soak
 
 // Package soak starts and deletes pods on a real node while it injects faults, and counts broken promises.
+//
+// Its evidence does not come from the product. Capture is judged by who answers a connection made from inside
+// the pod, probes by the kubelet's own counters, refusals by the runtime's log, and descriptors by /proc.
 package soak
 
 import (
-	"encoding/json"
+	"context"
 	"flag"
 	"fmt"
-	"maps"
+	"math/rand/v2"
+	"net/http"
 	"os"
 	"path/filepath"
-	"regexp"
 	"slices"
-	"strings"
 	"sync"
 	"sync/atomic"
 	"testing"
-	"text/tabwriter"
 	"time"
-
-	corev1 "k8s.io/api/core/v1"
 
 	"github.com/mesh-capture/istio-cni/internal/cni/netconf"
 	"github.com/mesh-capture/istio-cni/internal/testutil/testnode"
 )
 
 var (
-	total = flag.Int("pods", 1000, "how many pods to add and delete")
-	seed  = flag.Uint64("seed", 1, "decides the order and spacing of the faults")
+	total   = flag.Int("pods", 1000, "how many pods to add and delete")
+	workers = flag.Int("workers", 16, "how many of them are on their way at once")
+	within  = flag.Duration("within", 0, "spend at most this long starting pods, and so start fewer; 0 is no limit")
+	seed    = flag.Uint64("seed", 1, "decides the order and spacing of the faults")
+	inline  = flag.Bool("inline", false, "use containerd 1, where a rewrite of the primary CNI's file drops the plugin, and leave ambient mode off")
 )
 
-const (
-	workers = 16
-	// killShare is the part of the run in which the agent is killed. One agent lives through the rest,
-	// so that its growth can be measured.
-	killShare = 0.7
-)
+// A stage is a part of the run. After each the node comes to rest, and the agent is measured.
+type stage struct {
+	name string
+	// percent is its share of the pods, and of the time.
+	percent    int
+	killsAgent bool
+}
+
+// One agent lives through the last two stages. The first of them lets it reach its working size, so that
+// what it gains in the second is growth.
+var stages = []stage{
+	{name: "after the last kill", percent: 50, killsAgent: true},
+	{name: "warmed up", percent: 15},
+	{name: "at the end", percent: 35},
+}
 
 type soak struct {
 	*testnode.Node
-	working, begun, finished atomic.Int32
+	*tally
+	// ctx ends with the whole test, and not with a stage.
+	ctx     context.Context
+	ambient bool
+	// residents and kubelet are set only if ambient is.
+	residents residents
+	kubelet   *http.Client
+	// The times at which a part of the node was broken on purpose.
+	agentAway, apiPaused, nodeFlushed spans
 
-	mu sync.Mutex
-	// throughPlugin says, for each mesh pod, whether our entry was in the configuration that added it.
-	throughPlugin map[string]bool
-	// The mesh pods whose first connection went past the proxy, and those that failed validation once.
-	uncaptured, failedValidation []string
+	begun, finished atomic.Int32
+	rewrites        int
+	mayKillAgent    func() bool
+	// missedPlugin has the mesh pods that the runtime added while our entry was missing from its configuration.
+	missedPlugin sync.Map
 }
 
 func TestSoak(t *testing.T) {
-	s := &soak{Node: testnode.Start(t), throughPlugin: map[string]bool{}}
-	s.Install(t)
+	s := start(t)
 	s.proveRefusalsShow(t)
-	before, start := s.Metrics(t), time.Now()
-	stopWatching := testnode.WatchConfig(t, s.checkConfig)
+	stopWatchingConfig := testnode.WatchConfig(t, s.checkConfig)
+	stopWatchingResidents := s.watchResidents(t)
 
-	var running sync.WaitGroup
-	s.working.Store(workers)
-	for worker := range workers {
-		running.Go(func() { t.Run(fmt.Sprint("pods ", worker), s.churn) })
-	}
-	faults := &faults{soak: s, counts: map[string]int{}}
-	running.Go(func() { t.Run("faults", faults.inject) })
-	running.Wait()
-	elapsed := time.Since(start)
-
-	s.WaitForAgent(t)
-	testnode.Eventually(t, "the entry to be back", s.CheckEntry)
-	after, damage := s.Metrics(t), stopWatching()
-	s.Uninstall(t)
-	if files := s.NetFiles(t); len(files) != 1 || files[testnode.PrimaryFile].Content != faults.lastWrite() {
-		damage = append(damage, fmt.Errorf("uninstalling left %v", files))
-	}
-
-	// A pod that needed repair or failed validation had no rules when its sandbox was made.
-	repaired := s.repairedPods(t)
-	var passedPlugin []string
-	for _, name := range slices.Concat(s.uncaptured, s.failedValidation, repaired) {
-		if s.throughPlugin[name] && !slices.Contains(passedPlugin, name) {
-			passedPlugin = append(passedPlugin, name)
+	usages := []usage{s.measureAtRest(t, "at the start")}
+	faults, began := s.faults(), time.Now()
+	for _, stage := range stages {
+		s.run(t, stage, faults)
+		if t.Failed() {
+			t.FailNow() // a pod or a fault is stuck, so the node would never come to rest
 		}
+		usages = append(usages, s.measureAtRest(t, stage.name))
 	}
-	refused, undeleted := s.runtimeFailures(t)
-	refused = slices.DeleteFunc(refused, func(name string) bool { return name == canary })
-	plainRefused := slices.DeleteFunc(slices.Clone(refused), func(name string) bool { return strings.HasPrefix(name, "mesh-") })
-	missed := len(slices.DeleteFunc(slices.Collect(maps.Values(s.throughPlugin)), func(through bool) bool { return through }))
-	if missed > 0 && len(repaired) == 0 {
-		t.Errorf("%d pods missed the plugin, and no Event tells of a repair", missed)
-	}
+	elapsed := time.Since(began)
 
-	var report strings.Builder
-	w := tabwriter.NewWriter(&report, 0, 0, 2, ' ', 0)
-	fmt.Fprintf(w, "%d pods added and deleted in %v, %d of them mesh pods; seed %d\n\n", s.finished.Load(), elapsed.Round(time.Second), len(s.throughPlugin), *seed)
-	for _, fault := range slices.Sorted(maps.Keys(faults.counts)) {
-		fmt.Fprintf(w, "%s\t%d\n", fault, faults.counts[fault])
+	stopWatchingResidents()
+	for _, err := range stopWatchingConfig() {
+		s.broke(damagedConfig, "%v", err)
 	}
-	fmt.Fprintf(w, "mesh ADDs refused, and retried\t%d\n", len(refused)-len(plainRefused))
-	fmt.Fprintf(w, "mesh pods added while the entry was missing\t%d\n", missed)
-	fmt.Fprintf(w, "mesh pods with the Event of a repair\t%d\n\n", len(repaired))
-	for _, promise := range []struct {
-		what   string
-		broken []string
-	}{
-		{"mesh pods that passed the plugin uncaptured", passedPlugin},
-		{"mesh pods that passed validation uncaptured", s.uncaptured},
-		{"plain, istio-init or agent pods refused", plainRefused},
-		{"DELs that the plugin failed", undeleted},
-		{"damaged configuration files", errorTexts(damage)},
-	} {
-		fmt.Fprintf(w, "%s\t%d\n", promise.what, len(promise.broken))
-		if len(promise.broken) > 0 {
-			t.Errorf("%s: %v", promise.what, promise.broken[:min(10, len(promise.broken))])
-		}
-	}
-	fmt.Fprintf(w, "\nagent\tbefore\tafter the last kill\tat the end\n")
-	for _, row := range []struct {
-		name, series string
-		unit         float64
-	}{
-		{"resident MB", "process_resident_memory_bytes", 1e6},
-		{"descriptors", "process_open_fds", 1},
-		{"goroutines", "go_goroutines", 1},
-	} {
-		fmt.Fprintf(w, "%s\t%.0f\t%.0f\t%.0f\n", row.name, before[row.series]/row.unit, faults.lastAgent[row.series]/row.unit, after[row.series]/row.unit)
-	}
-	w.Flush()
-	t.Log("\n" + report.String())
+	s.uninstall(t)
+	s.judgeRepairs(t)
+	s.judgeRuntimeLog(t)
+	expectFlat(t, usages[len(usages)-2], usages[len(usages)-1])
+	s.report(t, elapsed, usages)
 }
 
-func errorTexts(errs []error) (all []string) {
-	for _, err := range errs {
-		all = append(all, err.Error())
+func start(t *testing.T) *soak {
+	if *inline {
+		s := &soak{Node: testnode.StartOn(t, testnode.Containerd1), tally: newTally(), ctx: t.Context()}
+		s.Install(t)
+		return s
+	}
+	s := &soak{Node: testnode.StartOn(t, testnode.Containerd2), tally: newTally(), ctx: t.Context(), ambient: true}
+	// By default a running sidecar pod that loses its rules is only reported.
+	s.Install(t, "profile=ambient", "repair.runningPods=true", fmt.Sprint("repair.interval=", podCheckInterval))
+	s.InstallZtunnel(t)
+	s.kubelet = kubeletClient(t, s.Node)
+	s.startResidents(t)
+	return s
+}
+
+// run has pods come and go until the stage's share is done. Each series of faults runs by itself, so that
+// faults of different series overlap, and strikes at least once.
+func (s *soak) run(t *testing.T, stage stage, faults []*series) {
+	began := time.Now()
+	var pods, striking sync.WaitGroup
+	hasTime := func() bool { return *within == 0 || time.Since(began) < *within*time.Duration(stage.percent)/100 }
+	var left atomic.Int32
+	left.Store(int32(max(1, *total*stage.percent/100)))
+	for worker := range *workers {
+		pods.Go(func() {
+			t.Run(fmt.Sprint("pods ", worker), func(t *testing.T) {
+				for hasTime() && left.Add(-1) >= 0 {
+					s.addAndDelete(t, int(s.begun.Add(1)))
+				}
+			})
+		})
+	}
+	podsDone := make(chan struct{})
+	for _, series := range faults {
+		striking.Go(func() { t.Run(series.name, func(t *testing.T) { series.run(t, stage, podsDone) }) })
+	}
+	pods.Wait()
+	close(podsDone)
+	striking.Wait()
+	t.Logf("%s: %d pods so far; the stage took %v", stage.name, s.finished.Load(), time.Since(began).Round(time.Second))
+}
+
+// A series is faults that strike one after another.
+type series struct {
+	name string
+	// maxPause is the longest time between two of them.
+	maxPause time.Duration
+	strike   func(*testing.T, turn)
+	// mayStrike is nil for faults that hold no pod back.
+	mayStrike func() bool
+
+	random  *rand.Rand
+	strikes int
+}
+
+// A turn is what one fault of a series has to go on.
+type turn struct {
+	*rand.Rand
+	// number counts from 0. A series with a few kinds of fault takes them in turn, so that a short run has each.
+	number int
+	stage  stage
+}
+
+func (r turn) upTo(limit time.Duration) time.Duration { return time.Duration(r.Int64N(int64(limit))) }
+
+func (s *series) run(t *testing.T, stage stage, stop <-chan struct{}) {
+	for first := true; ; first = false {
+		next := turn{s.random, s.strikes, stage}
+		if s.mayStrike == nil || s.mayStrike() || first {
+			s.strikes++
+			s.strike(t, next)
+		}
+		select {
+		case <-stop:
+			return
+		case <-time.After(next.upTo(s.maxPause)):
+		}
+	}
+}
+
+// afterProgress returns a test that passes once some pods have come and gone since it last did. On a slow
+// machine, faults that went only by the clock would follow each other too closely for any ambient pod to start.
+func (s *soak) afterProgress() func() bool {
+	var next int32
+	return func() bool {
+		done := s.finished.Load()
+		if done < next {
+			return false
+		}
+		next = done + int32(*workers+1)/2
+		return true
+	}
+}
+
+func (s *soak) faults() []*series {
+	s.mayKillAgent = s.afterProgress()
+	all := []*series{{name: "agent and API server", maxPause: 3 * time.Second, strike: s.strikeAgentOrAPIServer}}
+	if s.ambient {
+		all = append(all,
+			&series{name: "ztunnel", maxPause: 30 * time.Second, strike: s.restartZtunnel, mayStrike: s.afterProgress()},
+			&series{name: "labels", maxPause: 5 * time.Second, strike: s.flipLabel},
+			&series{name: "node firewall", maxPause: 40 * time.Second, strike: s.flushNode, mayStrike: s.afterProgress()},
+			&series{name: "pod rules", maxPause: 20 * time.Second, strike: s.flushPod})
+	}
+	for i, series := range all {
+		series.random = rand.New(rand.NewPCG(*seed, uint64(i)))
 	}
 	return all
 }
 
-// churn adds and deletes pods one after another: half of them mesh pods, and a tenth istio-init pods.
-func (s *soak) churn(t *testing.T) {
-	defer s.working.Add(-1)
-	for {
-		number := int(s.begun.Add(1))
-		if number > *total {
-			return
-		}
-		var pod *corev1.Pod
-		switch {
-		case number%2 == 0:
-			pod = s.StartPod(t, testnode.MeshPod(fmt.Sprint("mesh-", number)))
-			s.recordMeshPod(t, pod)
-		case number%10 == 1:
-			pod = s.StartPod(t, testnode.InitPod(fmt.Sprint("init-", number)))
-			if !s.StartedCaptured(t, pod) {
-				t.Errorf("%s is not captured", pod.Name)
-			}
-		default:
-			pod = s.StartPod(t, testnode.PlainPod(fmt.Sprint("plain-", number)))
-			if s.StartedCaptured(t, pod) {
-				t.Errorf("%s is captured", pod.Name)
-			}
-		}
-		s.Delete(t, pod)
-		if done := s.finished.Add(1); done%100 == 0 {
-			t.Logf("%d pods done", done)
-		}
-	}
-}
-
-func (s *soak) recordMeshPod(t *testing.T, pod *corev1.Pod) {
-	captured, through := s.StartedCaptured(t, pod), s.addedByPlugin(t, pod)
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.throughPlugin[pod.Name] = through
-	if !captured {
-		s.uncaptured = append(s.uncaptured, pod.Name)
-	}
-	if pod.Status.InitContainerStatuses[0].RestartCount > 0 {
-		s.failedValidation = append(s.failedValidation, pod.Name)
-	}
-}
-
-// addedByPlugin reads the configuration that the runtime keeps for each live sandbox, to delete it with.
-func (s *soak) addedByPlugin(t *testing.T, pod *corev1.Pod) bool {
-	files, _ := filepath.Glob(filepath.Join(s.Dir, "lib/cni/results/primary-*")) // the pattern is well formed
-	for _, file := range files {
-		var kept struct{ Config []byte }
-		data, err := os.ReadFile(file) // fails for pods that have just gone
-		if err != nil || !strings.Contains(string(data), string(pod.UID)) || json.Unmarshal(data, &kept) != nil {
-			continue
-		}
-		plugins, err := testnode.Plugins(kept.Config)
-		if err != nil {
-			t.Fatal(err)
-		}
-		return slices.Contains(plugins, netconf.Type)
-	}
-	t.Fatalf("the runtime keeps no result for %s", pod.Name)
-	return false
-}
-
+// checkConfig allows the primary CNI's file with our entry or without it.
 func (s *soak) checkConfig() error {
 	config, err := os.ReadFile(filepath.Join(s.NetDir, testnode.PrimaryFile))
 	if err != nil {
@@ -210,47 +218,17 @@ func (s *soak) checkConfig() error {
 	return err
 }
 
-func (s *soak) repairedPods(t *testing.T) []string {
-	names := strings.Fields(s.Kubectl(t, "get", "events", "--field-selector", "reason=CaptureRepaired", "-o", "jsonpath={.items[*].involvedObject.name}"))
-	slices.Sort(names)
-	return slices.Compact(names)
-}
-
-var (
-	failedAdd = regexp.MustCompile(`RunPodSandbox for &PodSandboxMetadata\{Name:([^,]+),.* failed.*failed to setup network`)
-	failedDel = regexp.MustCompile(`level=error.*istio-cni.* failed \(delete\)`)
-)
-
-// runtimeFailures reads containerd's log, since Events are dropped under load. It returns the pod's
-// name for each ADD that failed, and the line for each DEL.
-func (s *soak) runtimeFailures(t *testing.T) (adds, dels []string) {
-	log, err := os.ReadFile(filepath.Join(s.Dir, "log/containerd.log"))
-	if err != nil {
-		t.Fatal(err)
+// uninstall also ends the count of the residents' probes, which must last through their release.
+func (s *soak) uninstall(t *testing.T) {
+	s.Uninstall(t)
+	if files := s.NetFiles(t); len(files) != 1 || files[testnode.PrimaryFile].Content != s.lastWrite() {
+		s.broke(damagedConfig, "uninstalling left %v", files)
 	}
-	for line := range strings.Lines(string(log)) {
-		if match := failedAdd.FindStringSubmatch(line); match != nil {
-			adds = append(adds, match[1])
-		}
-		if failedDel.MatchString(line) {
-			dels = append(dels, line)
-		}
+	if !s.ambient {
+		return
 	}
-	return adds, dels
-}
-
-const canary = "canary"
-
-// proveRefusalsShow has a pod refused on purpose, so that a count of 0 is not down to a changed log format.
-func (s *soak) proveRefusalsShow(t *testing.T) {
-	pod := testnode.SidecarPod(canary)
-	pod.Annotations["traffic.sidecar.istio.io/excludeInboundPorts"] = "not a port"
-	pod = s.Create(t, pod)
-	testnode.Eventually(t, "a refusal in containerd's log", func() error {
-		if refused, _ := s.runtimeFailures(t); !slices.Contains(refused, canary) {
-			return fmt.Errorf("it has %v", refused)
-		}
-		return nil
-	})
-	s.Delete(t, pod)
+	for _, pod := range s.residents.probed() {
+		s.waitForState(t, pod, released)
+	}
+	s.judgeResidentsProbes(t)
 }

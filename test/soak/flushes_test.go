@@ -1,0 +1,88 @@
+//go:build soak
+
+package soak
+
+import (
+	"testing"
+	"time"
+)
+
+// A flush does harm until the agent notices it: probes of ambient pods fail, or a pod's traffic escapes. That
+// harm is counted apart, and the time that it lasts is held to these limits. Time without an agent is not
+// held against it, and is reported too.
+const (
+	// nodeRestoreLimit is what docs/ambient.md promises.
+	nodeRestoreLimit = 5 * time.Second
+	// podCheckInterval is how often the agent looks at each ambient pod. Repair is given the same for sidecars.
+	podCheckInterval = 10 * time.Second
+	podRestoreLimit  = podCheckInterval + 5*time.Second
+)
+
+// flushNode removes the node's rules or empties its sets, and waits until probes are exempt again.
+func (s *soak) flushNode(t *testing.T, r turn) {
+	before := s.readProbes(t)
+	end := s.nodeFlushed.begin()
+	if r.number%3 == 1 && len(s.IPSets(t)) > 0 {
+		s.FlushIPSets(t)
+		s.count(faultsSection, "flushes of the node's ipsets", 1)
+	} else {
+		s.ReloadFirewall(t)
+		s.count(faultsSection, "flushes of the node's firewall", 1)
+	}
+	s.awaitRestore(t, nodeRules, nodeRestoreLimit, func() bool {
+		for _, pod := range withoutSidecars(s.residents.captured) {
+			for family := range probeSources {
+				if !s.isProbeExempt(pod, family) {
+					return false
+				}
+			}
+		}
+		return true
+	})
+	after := s.readProbesOnceSettled(t)
+	end()
+	for _, pod := range s.residents.probed() {
+		// The probes of a pod outside the mesh need no rule, so a flush is no excuse for them.
+		if !s.residents.isOutside(pod) {
+			pod.failedInFlushes += after[pod.Name].failed - before[pod.Name].failed
+		}
+	}
+}
+
+// flushPod removes a running mesh pod's rules, and waits until its connections are redirected again.
+func (s *soak) flushPod(t *testing.T, r turn) {
+	pod := s.residents.captured[r.number%len(s.residents.captured)]
+	defer pod.flushed.begin()()
+	s.FlushRulesOf(t, pod.pid)
+	s.count(faultsSection, "flushes of a pod's rules", 1)
+	s.awaitRestore(t, podRules, podRestoreLimit, pod.isRedirected)
+}
+
+// What a flush removes.
+const (
+	nodeRules = "the node's probe rules"
+	podRules  = "a pod's rules"
+)
+
+// An outage is the time from a flush until its harm ended.
+type outage struct{ total, withAgent time.Duration }
+
+// awaitRestore records an outage, unless the agent was quicker than the first look.
+func (s *soak) awaitRestore(t *testing.T, what string, limit time.Duration, restored func() bool) {
+	flushed := time.Now()
+	if restored() {
+		return
+	}
+	for !restored() {
+		if time.Since(flushed) > 3*time.Minute {
+			t.Fatalf("%s have not been restored after %v", what, time.Since(flushed))
+		}
+		time.Sleep(50 * time.Millisecond)
+	}
+	now := time.Now()
+	o := outage{total: now.Sub(flushed), withAgent: now.Sub(flushed) - s.agentAway.during(flushed, now)}
+	s.addOutage(what, o)
+	if o.withAgent > limit {
+		s.broke(restoredLate, "%s after %v, at %s; the limit is %v", what, o.withAgent.Round(time.Millisecond), now.Format(time.StampMilli), limit)
+	}
+}
