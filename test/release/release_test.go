@@ -70,6 +70,13 @@ func TestRelease(t *testing.T) {
 	t.Run("each archive has the programs of its platform", r.testArchives)
 	t.Run("the krew manifest leads to the kubectl plugin", r.testKrewManifest)
 	t.Run("a node installs it with no values", r.testOnNode)
+	t.Run("overwriting it gives the same bytes", func(t *testing.T) {
+		first := r.read(t, "SHA256SUMS")
+		output(t, r.command(t, r.loginDir, "OVERWRITE=true"))
+		if second := r.read(t, "SHA256SUMS"); !bytes.Equal(first, second) {
+			t.Errorf("the checksums were\n%s\nand are now\n%s", first, second)
+		}
+	})
 }
 
 // command is `make release` for a user whose logins are in a directory.
