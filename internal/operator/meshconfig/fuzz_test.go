@@ -28,6 +28,12 @@ func FuzzParse(f *testing.F) {
 		if !reflect.DeepEqual(tree, original) {
 			t.Errorf("%v was changed to %v", original, tree)
 		}
+		// The chart always writes these, so istiod never reads their other spellings.
+		for _, key := range chartKeys {
+			if _, set := tree[key]; !set {
+				tree[key] = nil
+			}
+		}
 		text, err := json.Marshal(tree)
 		if err != nil {
 			t.Fatal(err)
