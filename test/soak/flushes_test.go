@@ -3,8 +3,15 @@
 package soak
 
 import (
+	"fmt"
+	"net/netip"
+	"slices"
 	"testing"
 	"time"
+
+	"github.com/containernetworking/plugins/pkg/ns"
+	"github.com/vishvananda/netlink"
+	"github.com/vishvananda/netlink/nl"
 )
 
 // A flush does harm until the agent notices it: probes of ambient pods fail, or a pod's traffic escapes. That
@@ -56,6 +63,41 @@ func (s *soak) flushPod(t *testing.T, r turn) {
 	s.FlushRulesOf(t, pod.pid)
 	s.count(faultsSection, "flushes of a pod's rules", 1)
 	s.awaitRestore(t, podRules, podRestoreLimit, pod.isRedirected)
+	pod.lastRestore.Store(&restore{time.Now(), openInConntrack(t, pod)})
+}
+
+// A restore is the end of a flush of a pod's rules. It helps to tell why a later connection escaped.
+//
+// With no rules the kernel stops tracking the pod's connections, so the entry of one that ends meanwhile stays
+// open. A later connection from the same port takes that entry over, and never meets the nat table.
+type restore struct {
+	at time.Time
+	// openPorts are the source ports of the entries that were open then.
+	openPorts []uint16
+}
+
+func (r *restore) explain(began time.Time, from netip.AddrPort) string {
+	if r == nil {
+		return "before any flush"
+	}
+	return fmt.Sprintf("%v after the last flush was undone; its port had an open conntrack entry then: %v",
+		began.Sub(r.at).Round(time.Millisecond), slices.Contains(r.openPorts, from.Port()))
+}
+
+func openInConntrack(t *testing.T, pod *resident) (ports []uint16) {
+	err := ns.WithNetNSPath(pod.netns, func(ns.NetNS) error {
+		flows, err := netlink.ConntrackTableList(netlink.ConntrackTable, netlink.FAMILY_ALL)
+		for _, flow := range flows {
+			if tcp, ok := flow.ProtoInfo.(*netlink.ProtoInfoTCP); ok && tcp.State < nl.TCP_CONNTRACK_TIME_WAIT {
+				ports = append(ports, flow.Forward.SrcPort)
+			}
+		}
+		return err
+	})
+	if err != nil {
+		t.Logf("cannot list the conntrack entries of pod %s: %v", pod.Name, err)
+	}
+	return ports
 }
 
 // What a flush removes.

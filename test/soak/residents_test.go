@@ -8,9 +8,11 @@ import (
 	"fmt"
 	"io"
 	"net"
+	"net/netip"
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"syscall"
 	"testing"
 	"time"
@@ -43,6 +45,8 @@ type resident struct {
 	pid, netns string
 	hasSidecar bool
 	flushed    spans
+	// lastRestore is nil until its rules have been flushed and restored.
+	lastRestore atomic.Pointer[restore]
 	// failedInFlushes counts the probes that failed while the node's firewall was flushed.
 	failedInFlushes int
 }
@@ -123,6 +127,10 @@ func ask(netns, host, port string) (string, error) {
 	if err != nil {
 		return "", err
 	}
+	return readAnswer(conn)
+}
+
+func readAnswer(conn net.Conn) (string, error) {
 	defer conn.Close()
 	if err := conn.SetDeadline(time.Now().Add(5 * time.Second)); err != nil {
 		return "", err
@@ -212,30 +220,36 @@ func (s *soak) checkState(pod *resident, want state) error {
 func (s *soak) watchResidents(t *testing.T) (stop func()) {
 	ctx, cancel := context.WithCancel(t.Context())
 	var watchers sync.WaitGroup
-	watch := func(pod *resident, judge func(began time.Time, answer string, err error)) {
+	watch := func(pod *resident, judge func(began time.Time, from netip.AddrPort, answer string, err error)) {
 		watchers.Go(func() {
 			for round := 0; ctx.Err() == nil; round++ {
 				began := time.Now()
-				answer, err := pod.callOut(round % len(nodeAddresses))
-				judge(began, answer, err)
+				var from netip.AddrPort
+				var answer string
+				conn, err := dialFrom(pod.netns, nodeAddresses[round%len(nodeAddresses)], "8080")
+				if err == nil {
+					from = conn.LocalAddr().(*net.TCPAddr).AddrPort()
+					answer, err = readAnswer(conn)
+				}
+				judge(began, from, answer, err)
 				time.Sleep(250 * time.Millisecond)
 			}
 		})
 	}
 	for _, pod := range s.residents.captured {
-		watch(pod, func(began time.Time, answer string, _ error) {
+		watch(pod, func(began time.Time, from netip.AddrPort, answer string, _ error) {
 			s.count(evidenceSection, "connections from running mesh pods", 1)
 			switch {
 			case answer != testnode.Outside:
 			case pod.flushed.during(began, time.Now()) > 0:
 				s.count(flushesSection, "connections that escaped from a flushed pod", 1)
 			default:
-				s.broke(escaped, "%s at %s", pod.Name, began.Format(time.StampMilli))
+				s.broke(escaped, "%s from %v at %s, %s", pod.Name, from, began.Format(time.StampMilli), pod.lastRestore.Load().explain(began, from))
 			}
 		})
 	}
 	for _, pod := range s.residents.outside {
-		watch(pod, func(began time.Time, answer string, err error) {
+		watch(pod, func(began time.Time, _ netip.AddrPort, answer string, err error) {
 			if errors.Is(err, syscall.ECONNREFUSED) || strings.HasPrefix(answer, string(testztunnel.Outbound)) {
 				s.broke(plainCaptured, "%s at %s", pod.Name, began.Format(time.StampMilli))
 			}
