@@ -22,6 +22,10 @@ const (
 	residentSlackMB = 3
 )
 
+// goroutineSlack is how far apart the counts of idle agents are, even before the first pod. A leak for each
+// pod, or for each fault of one kind, would add more.
+const goroutineSlack = 2
+
 // usage is what the agent holds while the node is at rest.
 type usage struct {
 	when, pid string
@@ -112,7 +116,7 @@ func expectFlat(t *testing.T, before, after usage) {
 	if len(after.descriptors) > len(before.descriptors) {
 		t.Errorf("the agent's descriptors grew from\n%v\nto\n%v", before.descriptors, after.descriptors)
 	}
-	if after.goroutines > before.goroutines {
+	if after.goroutines > before.goroutines+goroutineSlack {
 		t.Errorf("the agent's goroutines grew from %v to %v", before.goroutines, after.goroutines)
 	}
 	if after.heapMB > before.heapMB+heapSlackMB {
