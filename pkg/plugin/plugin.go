@@ -6,6 +6,7 @@ import (
 	"context"
 	"errors"
 	"io"
+	"os"
 	"time"
 
 	"github.com/containernetworking/cni/pkg/skel"
@@ -104,6 +105,9 @@ func (c *call) capture(report *agentapi.Report) error {
 	if err != nil {
 		return coded{types.ErrInvalidNetworkConfig, err}
 	}
+	if backend != netfilter.Nftables {
+		go prepareToStartPrograms()
+	}
 	return c.inPod(func(ctx context.Context, netns *dataplane.Namespace) error {
 		options := dataplane.Options{
 			Backends: []netfilter.Backend{backend}, NodeWide: true, Memory: dataplane.Memory(c.entry.BackendsPath()),
@@ -119,6 +123,14 @@ func (c *call) capture(report *agentapi.Report) error {
 		}
 		return err
 	})
+}
+
+// prepareToStartPrograms has package os make its test of the kernel now, which takes a fork, and not when the
+// pod is waiting for iptables to start.
+func prepareToStartPrograms() {
+	if self, err := os.FindProcess(os.Getpid()); err == nil {
+		_ = self.Release() // it fails only on Windows
+	}
 }
 
 // wanted keeps IPv6 captured, because the runtime may call again after another plugin has given the pod more addresses.

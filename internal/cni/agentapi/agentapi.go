@@ -122,6 +122,20 @@ type response struct {
 	AmbientStatus *AmbientStatus `json:"ambientStatus,omitempty"`
 }
 
+// pluginResponse is the part of a response that the plugin reads. encoding/json first studies every type that
+// a value could hold, and for the whole response that takes longer than the agent does to answer.
+type pluginResponse struct {
+	Error     string          `json:"error"`
+	Pod       *mesh.Pod       `json:"pod"`
+	Namespace *mesh.Namespace `json:"namespace"`
+	Verdict   *Verdict        `json:"verdict"`
+	Enrolled  *enrolled       `json:"enrolled"`
+	Refused   bool            `json:"refused"`
+}
+
+func (r *response) problem() string       { return r.Error }
+func (r *pluginResponse) problem() string { return r.Error }
+
 // enrolled is the one answer that lets an ambient pod start. The mere absence of an error does not.
 type enrolled struct {
 	Backend string `json:"backend"`

@@ -52,7 +52,8 @@ func (c *Client) Del(s Sandbox) {
 
 // AmbientStatus asks for ambient mode's state on the agent's node.
 func (c *Client) AmbientStatus() (AmbientStatus, error) {
-	resp, err := c.call(request{AmbientStatus: &struct{}{}}, ambientStatusTimeout)
+	var resp response
+	err := c.callFor(&resp, request{AmbientStatus: &struct{}{}}, ambientStatusTimeout)
 	switch {
 	case err != nil:
 		return AmbientStatus{}, err

@@ -1,6 +1,7 @@
 package agentapi
 
 import (
+	"cmp"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -21,6 +22,8 @@ const (
 	// locateTimeout is long because the agent scans /proc, and no pod's start waits for the answer.
 	locateTimeout = 15 * time.Second
 )
+
+var errNoPod = errors.New("the node agent's answer has no pod")
 
 // Client talks to the agent over one connection, and is meant to last for one ADD or one command. Once a
 // request has gone unanswered, every later one but Enrol fails at once, so a stuck agent costs one timeout
@@ -48,8 +51,11 @@ func (c *Client) Close() {
 
 // Pod asks for a pod on the agent's node.
 func (c *Client) Pod(ref PodRef) (mesh.Pod, error) {
-	located, err := c.find(request{Pod: &ref}, podTimeout)
-	return located.Pod, err
+	resp, err := c.call(request{Pod: &ref}, podTimeout)
+	if err != nil || resp.Pod == nil {
+		return mesh.Pod{}, cmp.Or(err, errNoPod)
+	}
+	return *resp.Pod, nil
 }
 
 // Namespace asks for the exclusions of a pod's Namespace. An agent of an earlier release, or one that does not watch them, fails.
@@ -66,7 +72,11 @@ func (c *Client) Namespace(ref PodRef) (mesh.Namespace, error) {
 
 // Locate asks for a pod and its network namespace.
 func (c *Client) Locate(ref PodRef) (Located, error) {
-	return c.find(request{Locate: &ref}, locateTimeout)
+	var resp response
+	if err := c.callFor(&resp, request{Locate: &ref}, locateTimeout); err != nil || resp.Pod == nil {
+		return Located{}, cmp.Or(err, errNoPod)
+	}
+	return Located{Pod: *resp.Pod, Netns: resp.Netns, Exclusions: resp.Exclusions, Ambient: resp.Ambient}, nil
 }
 
 // Report tells the agent about an ADD. It waits for an acknowledgement, so that the caller can log the
@@ -80,33 +90,30 @@ func (c *Client) Report(r Report) error {
 	return err
 }
 
-func (c *Client) find(req request, timeout time.Duration) (Located, error) {
-	resp, err := c.call(req, timeout)
-	if err != nil {
-		return Located{}, err
-	}
-	if resp.Pod == nil {
-		return Located{}, errors.New("the node agent's answer has no pod")
-	}
-	return Located{Pod: *resp.Pod, Netns: resp.Netns, Exclusions: resp.Exclusions, Ambient: resp.Ambient}, nil
+// call makes one of the plugin's requests.
+func (c *Client) call(req request, timeout time.Duration) (resp pluginResponse, err error) {
+	err = c.callFor(&resp, req, timeout)
+	return resp, err
 }
 
-func (c *Client) call(req request, timeout time.Duration) (response, error) {
-	var resp response
+// anyResponse is a *response or a *pluginResponse.
+type anyResponse interface{ problem() string }
+
+func (c *Client) callFor(resp anyResponse, req request, timeout time.Duration) error {
 	if c.broken == nil {
-		c.broken = c.exchange(req, &resp, time.Now().Add(timeout))
+		c.broken = c.exchange(req, resp, time.Now().Add(timeout))
 	}
 	if c.broken != nil {
-		return resp, fmt.Errorf("the node agent does not answer: %w", c.broken)
+		return fmt.Errorf("the node agent does not answer: %w", c.broken)
 	}
 	c.lastAnswer = time.Now()
-	if resp.Error != "" {
-		return resp, errors.New(resp.Error)
+	if resp.problem() != "" {
+		return errors.New(resp.problem())
 	}
-	return resp, nil
+	return nil
 }
 
-func (c *Client) exchange(req request, resp *response, deadline time.Time) error {
+func (c *Client) exchange(req request, resp anyResponse, deadline time.Time) error {
 	if err := c.send(req, deadline); err != nil {
 		return err
 	}
