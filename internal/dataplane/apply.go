@@ -94,8 +94,12 @@ func (n *Namespace) Apply(ctx context.Context, wanted Wanted, options Options) (
 			want = *want.Fallback
 			result, err = n.fallBack(ctx, want, options, err)
 		}
-		if (touched || result.Changed) && want.Policy == netfilter.Ambient {
+		touched = touched || result.Changed
+		if touched && want.Policy == netfilter.Ambient {
 			forgetStaleDNS(want.DNSFamilies, want.SomeDNSExcluded)
+		}
+		if touched {
+			forgetEndedConnections(want.Families)
 		}
 		if err == nil && options.Note {
 			_ = note(want.Flows) // the pod is captured all the same, and CHECK can do without

@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"net"
 	"net/netip"
-	"os"
 	"slices"
 	"time"
 
@@ -15,7 +14,6 @@ import (
 	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
 
-	"github.com/mesh-capture/istio-cni/internal/mesh/ambient"
 	"github.com/mesh-capture/istio-cni/pkg/capture"
 )
 
@@ -176,29 +174,4 @@ func (t tracking) describe(ae *nlconn.AttributeEncoder, c connection) {
 		})
 		return nil
 	})
-}
-
-// forgetStaleDNS deletes the conntrack entries that would keep DNS over UDP going the way that it went
-// before: a resolver that reuses its socket renews them for ever. captured lists the families in which
-// queries now go to ztunnel. Entries that are right stay, so that no answer on its way is lost. But an entry
-// shows neither its user nor its interface, so where some queries are excluded none is known to be right.
-//
-// It reports no error. On a kernel that cannot do this, the pod must still be able to join and leave.
-func forgetStaleDNS(captured []capture.Family, someExcluded bool) {
-	// Each listing walks the whole machine's table, which takes longer than all the rest of a new pod's ADD.
-	// The count is that of the calling thread's namespace.
-	if count, err := os.ReadFile("/proc/sys/net/netfilter/nf_conntrack_count"); err == nil && string(count) == "0\n" {
-		return
-	}
-	for family, af := range addressFamilies {
-		_, _ = netlink.ConntrackDeleteFilters(netlink.ConntrackTable, netlink.InetFamily(af), staleDNS{slices.Contains(captured, family), someExcluded})
-	}
-}
-
-type staleDNS struct{ captured, all bool }
-
-// MatchConntrackFlow passes over ztunnel's own queries, which are in another zone.
-func (s staleDNS) MatchConntrackFlow(flow *netlink.ConntrackFlow) bool {
-	isQuery := flow.Forward.Protocol == unix.IPPROTO_UDP && flow.Forward.DstPort == 53 && flow.Zone == 0
-	return isQuery && (s.all || s.captured != (flow.Reverse.SrcPort == ambient.DNSPort))
 }

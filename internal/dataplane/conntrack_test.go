@@ -1,7 +1,6 @@
 package dataplane
 
 import (
-	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
@@ -152,15 +151,7 @@ func TestASparedConnectionsPortsAreCapturedOnceItEnds(t *testing.T) {
 		if err := errors.Join(inbound.client.(*net.TCPConn).SetLinger(0), inbound.client.Close()); err != nil {
 			t.Fatal(err)
 		}
-		var got testnet.Answer
-		err := p.Peer.Do(func() error {
-			conn, err := (&net.Dialer{LocalAddr: inbound.client.LocalAddr(), Timeout: 10 * time.Second}).Dial("tcp", inbound.client.RemoteAddr().String())
-			if err != nil {
-				return err
-			}
-			defer conn.Close()
-			return json.NewDecoder(conn).Decode(&got)
-		})
+		got, err := callAgain(p.Peer, inbound)
 		if err != nil || got.Server != testnet.Proxy {
 			t.Errorf("the next connection reached %+v, %v", got, err)
 		}
