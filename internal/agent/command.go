@@ -42,8 +42,7 @@ func Command(env Environment) *cobra.Command {
 			if err != nil {
 				return err
 			}
-			limitMemoryUse(env)
-			return run(cmd.Context(), s, loggers)
+			return run(cmd.Context(), s, loggers, limitMemoryUse(env))
 		},
 	}
 	s.addFlags(root.PersistentFlags())

@@ -42,7 +42,7 @@ type agent struct {
 }
 
 // run is the agent's whole life, which ends with ctx.
-func run(ctx context.Context, s settings, loggers *logging.Loggers) error {
+func run(ctx context.Context, s settings, loggers *logging.Loggers, hurry func()) error {
 	log := loggers.Scope("cni-agent")
 	log.Info("install-cni is starting", "version", version.String(), "node", s.nodeName, "backend", s.backend)
 	if s.flags.entryTemplate != "" || s.flags.entryTemplateFile != "" {
@@ -52,7 +52,7 @@ func run(ctx context.Context, s settings, loggers *logging.Loggers) error {
 		log.Warn("AMBIENT_DISABLE_SAFE_UPGRADE has no effect: a restart never takes the plugin off the node, and an uninstall always does")
 	}
 	kube.RouteLogs(loggers.ScopeAt("klog", "cni-agent"))
-	a, err := newAgent(s, loggers)
+	a, err := newAgent(s, loggers, hurry)
 	if err != nil {
 		return err
 	}
@@ -60,7 +60,7 @@ func run(ctx context.Context, s settings, loggers *logging.Loggers) error {
 }
 
 // newAgent makes the parts and connects them. It opens the HTTP ports, and starts nothing.
-func newAgent(s settings, loggers *logging.Loggers) (*agent, error) {
+func newAgent(s settings, loggers *logging.Loggers, hurry func()) (*agent, error) {
 	s.install.Entry.LogLevel = loggers.LevelName("cni-plugin")
 	log, metrics := loggers.Scope("cni-agent"), newMetrics()
 	client := kube.New(s.install.Server, s.install.Credential)
@@ -96,7 +96,7 @@ func newAgent(s settings, loggers *logging.Loggers) (*agent, error) {
 
 	if s.ambient.enabled {
 		a.ambient = enrol.New(s.ambient.config, enrol.Agent{
-			NodeName: s.nodeName, ProcDir: s.procDir, Client: client, Pods: pods, Namespaces: namespaces,
+			NodeName: s.nodeName, ProcDir: s.procDir, Client: client, Pods: pods, Namespaces: namespaces, Hurry: hurry,
 			Metrics: metrics.registry, PublishStates: metrics.meshPods.Share(), Silenced: s.silenced, Log: loggers.ScopeAt("ambient", "cni-agent"),
 		})
 		a.health.ambientProblem = a.ambient.Problem

@@ -109,6 +109,7 @@ func (c *Controller) enrolRunning(ctx context.Context, m *member, pod *podcache.
 		s.verifiedAt = time.Now()
 	}
 	if !s.offered {
+		c.agent.Hurry()
 		if err := c.offer(m, pod); err != nil {
 			return err
 		}

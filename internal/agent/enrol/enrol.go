@@ -66,7 +66,9 @@ type Agent struct {
 	Metrics    prometheus.Registerer
 	// PublishStates is enrolment's share of the gauge of mesh pods.
 	PublishStates func(podgauge.Counts)
-	Log           *slog.Logger
+	// Hurry is called as a pod's enrolment begins.
+	Hurry func()
+	Log   *slog.Logger
 }
 
 // Controller enrols one node's pods. Only one may run on a node at a time.

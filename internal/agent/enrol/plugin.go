@@ -18,6 +18,7 @@ const teardownTime = time.Second
 
 // Enrol does an ADD's work for an ambient pod. The annotation follows once it has returned.
 func (c *Controller) Enrol(ctx context.Context, e agentapi.Enrolment) (backend string, err error) {
+	c.agent.Hurry()
 	defer func() { c.metrics.countAdd(err) }()
 	netns, err := dataplane.FromFile(e.Netns)
 	if err != nil {
