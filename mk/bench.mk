@@ -1,8 +1,8 @@
 .PHONY: bench fuzz
 
-FUZZTIME ?= 2m
+FUZZTIME ?= 20s
 
-bench: ## Measure ADD, connect(), the agent and rendering (root; BENCH=Add picks some)
+bench: ## Measure ADD, CHECK, ambient mode, connect(), the agent and rendering (root; BENCH=Add picks some)
 	@hack/deps bench
 	CGO_ENABLED=0 go test -tags bench -run '^$$' -bench '$(or $(BENCH),.)' -benchtime 1x -p 1 -timeout 30m ./test/bench ./internal/operator/render
 

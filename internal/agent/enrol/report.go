@@ -126,8 +126,8 @@ func (c *Controller) unserved(consequence string) error {
 }
 
 func (c *Controller) tellOfRepair(m *member, pod *podcache.Pod, damaged bool) {
-	message := "the pod had started without its ambient capture rules, so its traffic skipped ztunnel until now; " +
-		"the plugin was missing from the node's CNI configuration, as after a reboot: see install-cni doctor"
+	message := "the pod had started without its ambient capture rules, or lost them while no agent ran, so its traffic skipped ztunnel until now; " +
+		"most often the plugin was missing from the node's CNI configuration, as after a reboot: see install-cni doctor"
 	if damaged {
 		message = "the pod's ambient capture rules had been changed or removed, and were put back; look for a container with NET_ADMIN that rewrites its firewall"
 	}
