@@ -21,7 +21,7 @@ $(COMMANDS):
 demo: istio-cni ## Capture a pod's traffic in throwaway namespaces (MODE=ambient, POD=manifest.yaml)
 	@hack/demo $(POD)
 
-test: ## Run every test but compat and e2e, with the race detector
+test: ## Run every test but compat and e2e, most with the race detector (RACE=all; PACKAGES)
 	@hack/test $(TESTFLAGS)
 
 lint: $(GOLANGCI_LINT) ## Run the pinned golangci-lint, and actionlint on the workflows

@@ -19,7 +19,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        command: [.ci/run, make release-test]
+        command: [.ci/run, make test RACE=all, make release-test]
     runs-on: ubuntu-24.04
     timeout-minutes: 90
     container:
