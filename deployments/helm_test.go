@@ -22,7 +22,7 @@ func helm(t *testing.T, values string, args ...string) (string, error) {
 	t.Helper()
 	var stderr bytes.Buffer
 	cmd := exec.Command(testenv.Program(t, "helm"), append(args, "--namespace", "mesh", "--values", "-")...)
-	cmd.Env = []string{"HOME=" + t.TempDir(), "KUBECONFIG=" + os.DevNull, testenv.NoGC}
+	cmd.Env = testenv.BriefEnv("HOME="+t.TempDir(), "KUBECONFIG="+os.DevNull)
 	cmd.Stdin, cmd.Stderr = strings.NewReader(values), &stderr
 	out, err := cmd.Output()
 	if err != nil {

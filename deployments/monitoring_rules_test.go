@@ -167,7 +167,9 @@ func (h history) series() (series []map[string]string) {
 
 func promtool(t *testing.T, args ...string) {
 	t.Helper()
-	if out, err := exec.Command(testenv.Program(t, "promtool"), args...).CombinedOutput(); err != nil {
+	cmd := exec.Command(testenv.Program(t, "promtool"), args...)
+	cmd.Env = testenv.BriefEnv("TMPDIR=" + t.TempDir())
+	if out, err := cmd.CombinedOutput(); err != nil {
 		t.Errorf("promtool %s: %v\n%s", args[0], err, out)
 	}
 }

@@ -41,7 +41,7 @@ func must(t *testing.T, err error) {
 
 func (c cluster) command(t *testing.T, stdin, program string, args ...string) *exec.Cmd {
 	cmd := exec.CommandContext(t.Context(), testenv.Program(t, program), append(args, "--namespace=mesh")...)
-	cmd.Env, cmd.Stdin = []string{"KUBECONFIG=" + c.Kubeconfig, "HOME=" + filepath.Dir(c.Kubeconfig), testenv.NoGC}, strings.NewReader(stdin)
+	cmd.Env, cmd.Stdin = testenv.BriefEnv("KUBECONFIG="+c.Kubeconfig, "HOME="+filepath.Dir(c.Kubeconfig)), strings.NewReader(stdin)
 	return cmd
 }
 

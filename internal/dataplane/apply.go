@@ -96,10 +96,9 @@ func (n *Namespace) Apply(ctx context.Context, wanted Wanted, options Options) (
 		}
 		touched = touched || result.Changed
 		if touched && want.Policy == netfilter.Ambient {
-			forgetStaleDNS(want.DNSFamilies, want.SomeDNSExcluded)
-		}
-		if touched {
-			forgetEndedConnections(want.Families)
+			forget(endedConnectionsOf(want.Families), staleDNSQueries(want.DNSFamilies, want.SomeDNSExcluded))
+		} else if touched {
+			forget(endedConnectionsOf(want.Families))
 		}
 		if err == nil && options.Note {
 			_ = note(want.Flows) // the pod is captured all the same, and CHECK can do without

@@ -19,7 +19,7 @@ func (n *Namespace) Remove(ctx context.Context, wanted Wanted) (changed bool, er
 			return err
 		}
 		if want.Policy == netfilter.Ambient {
-			forgetStaleDNS(nil, false)
+			forget(staleDNSQueries(nil, false))
 		}
 		pruned, err := removeRoutes(want)
 		changed = changed || pruned

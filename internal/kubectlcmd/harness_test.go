@@ -74,7 +74,7 @@ func (c *cluster) sh(script string) string {
 	c.Helper()
 	cmd := exec.Command("bash", "-eo", "pipefail", "-c", script)
 	path := filepath.Dir(testenv.Program(c, "helm")) + ":" + filepath.Dir(testenv.Program(c, "kubectl")) + ":" + os.Getenv("PATH")
-	cmd.Dir, cmd.Env = c.dir, []string{"PATH=" + path, "HOME=" + c.dir, "KUBECONFIG=" + c.Kubeconfig, testenv.NoGC}
+	cmd.Dir, cmd.Env = c.dir, testenv.BriefEnv("PATH="+path, "HOME="+c.dir, "KUBECONFIG="+c.Kubeconfig)
 	out, err := cmd.CombinedOutput()
 	if err != nil {
 		c.Fatalf("%s: %v\n%s", script, err, out)

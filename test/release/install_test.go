@@ -47,6 +47,8 @@ func TestGoInstallFromAGitURL(t *testing.T) {
 		cmd := exec.Command("unshare", "--mount", "--net", "sh", "-c", inPrivateCache, "sh", "go", "install", module+"/cmd/"+pkg)
 		cmd.Dir, cmd.Env = bin, slices.Concat(gitEnv, []string{
 			"CACHE=" + cache, "LAYERS=" + layers, "GOBIN=" + bin, "CGO_ENABLED=0",
+			// The build cache would otherwise keep an index of the made-up version's files, and use it for any later one.
+			"GODEBUG=goindex=0",
 			"GOPRIVATE=" + module, "GOPROXY=file://" + cache + "/cache/download", "GOSUMDB=off",
 			"GIT_CONFIG_COUNT=1", "GIT_CONFIG_KEY_0=url.file://" + repository + ".insteadOf", "GIT_CONFIG_VALUE_0=https://" + module,
 		})

@@ -115,3 +115,12 @@ func TestAStuckAgentIsAskedOnce(t *testing.T) {
 		t.Errorf("got %v, then %v; want one timeout, twice", first, second)
 	}
 }
+
+func TestThePluginReadsEachOfItsFieldsAsTheAgentWritesIt(t *testing.T) {
+	for read := range reflect.TypeFor[pluginResponse]().Fields() {
+		written, _ := reflect.TypeFor[response]().FieldByName(read.Name)
+		if written.Type != read.Type || written.Tag.Get("json") != read.Tag.Get("json")+",omitempty" {
+			t.Errorf("the plugin reads %s as %v `%s`, and the agent writes %v `%s`", read.Name, read.Type, read.Tag, written.Type, written.Tag)
+		}
+	}
+}

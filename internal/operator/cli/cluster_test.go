@@ -96,7 +96,7 @@ func (s *session) ok(line string, phrases ...string) string {
 func (s *session) tool(name string, args ...string) string {
 	s.Helper()
 	cmd := exec.Command(testenv.Program(s, name), args...)
-	cmd.Env = []string{"KUBECONFIG=" + s.Kubeconfig, "HOME=" + filepath.Dir(s.Kubeconfig), testenv.NoGC}
+	cmd.Env = testenv.BriefEnv("KUBECONFIG="+s.Kubeconfig, "HOME="+filepath.Dir(s.Kubeconfig))
 	var errs strings.Builder
 	cmd.Stderr = &errs
 	out, err := cmd.Output()

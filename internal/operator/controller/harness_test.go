@@ -2,6 +2,7 @@ package controller
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"log/slog"
 	"net/http"
@@ -14,11 +15,9 @@ import (
 	"time"
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
 
 	"github.com/mesh-capture/istio-cni/internal/operator/api"
 	"github.com/mesh-capture/istio-cni/internal/operator/cluster"
-	"github.com/mesh-capture/istio-cni/internal/operator/manifest"
 	"github.com/mesh-capture/istio-cni/internal/operator/release"
 	"github.com/mesh-capture/istio-cni/internal/operator/render"
 	"github.com/mesh-capture/istio-cni/internal/testutil/testenv"
@@ -63,10 +62,13 @@ func newWorldOn(t *testing.T, server *testkube.Server, chartValues map[string]an
 	if err != nil {
 		t.Fatal(err)
 	}
-	w.applyObjects(chart.Objects...)
+	w.Apply(t, chart.Objects...)
 	t.Cleanup(func() {
-		w.kubectl("delete", "pods", "--all", "--force")
-		w.kubectl("delete", "--raw", "/api/v1/namespaces/istio-system/events")
+		ctx, core, now := context.Background(), w.Client.CoreV1(), *metav1.NewDeleteOptions(0) // the test's context has ended
+		if err := errors.Join(core.Pods("istio-system").DeleteCollection(ctx, now, metav1.ListOptions{}),
+			core.Events("istio-system").DeleteCollection(ctx, now, metav1.ListOptions{})); err != nil {
+			t.Error(err)
+		}
 		w.uninstall(cluster.Target{Purge: true})
 	})
 	return w
@@ -83,8 +85,10 @@ func (w *world) uninstall(target cluster.Target) {
 }
 
 func (w *world) installCRD() {
-	w.applyObjects(api.CRD())
-	w.kubectl("wait", "--for=condition=Established", "crd/istiooperators.install.istio.io")
+	w.Apply(w, api.CRD())
+	testkube.Eventually(w, "the CRD is established", func() bool {
+		return w.get("crd/istiooperators.install.istio.io", `.status.conditions[?(@.type=="Established")].status`) == "True"
+	})
 }
 
 func (w *world) installMultusCRD() {
@@ -143,7 +147,7 @@ func (w *world) pipe(stdin string, args ...string) string {
 	w.Helper()
 	cmd := exec.Command(testenv.Program(w, "kubectl"), w.kubectlArgs(args...)...)
 	var errs strings.Builder
-	cmd.Env, cmd.Stdin, cmd.Stderr = []string{testenv.NoGC}, strings.NewReader(stdin), &errs
+	cmd.Env, cmd.Stdin, cmd.Stderr = testenv.BriefEnv(), strings.NewReader(stdin), &errs
 	out, err := cmd.Output()
 	if err != nil {
 		w.Fatalf("kubectl %s: %v\n%s", strings.Join(args, " "), err, &errs)
@@ -154,15 +158,6 @@ func (w *world) pipe(stdin string, args ...string) string {
 func (w *world) kubectl(args ...string) string {
 	w.Helper()
 	return w.pipe("", append([]string{"-n", "istio-system"}, args...)...)
-}
-
-func (w *world) applyObjects(objects ...*unstructured.Unstructured) {
-	w.Helper()
-	var text strings.Builder
-	if err := manifest.Write(&text, objects); err != nil {
-		w.Fatal(err)
-	}
-	w.pipe(text.String(), "apply", "-f", "-")
 }
 
 func (w *world) apply(name, spec string) {

@@ -110,3 +110,34 @@ func FuzzUnpack(f *testing.F) {
 		}
 	})
 }
+
+// FuzzPinImages checks that pinning changes only the lines of a hub or a tag, and leaves nothing for a second time.
+func FuzzPinImages(f *testing.F) {
+	f.Add("global:\n  hub: gcr.io/istio-testing\n  tag: latest # the newest\n")
+	f.Add("hub: 'registry.istio.io/testing'\r\ntag: \"latest\"\r\ntag: latest-debug\n# tag: latest")
+	root, err := os.OpenRoot(f.TempDir())
+	if err != nil {
+		f.Fatal(err)
+	}
+	defer root.Close()
+	f.Fuzz(func(t *testing.T, text string) {
+		pin := func(text string) string {
+			err := errors.Join(root.WriteFile("values.yaml", []byte(text), 0o600), pinImages(root, "1.30.3"))
+			pinned, readErr := root.ReadFile("values.yaml")
+			if err := errors.Join(err, readErr); err != nil {
+				t.Fatal(err)
+			}
+			return string(pinned)
+		}
+		pinned := pin(text)
+		before, after := strings.Split(text, "\n"), strings.Split(pinned, "\n")
+		if len(before) != len(after) || pin(pinned) != pinned {
+			t.Fatalf("%q became %q, and then %q", text, pinned, pin(pinned))
+		}
+		for i, line := range before {
+			if key, _, _ := strings.Cut(strings.TrimSpace(line), ":"); line != after[i] && key != "hub" && key != "tag" {
+				t.Errorf("%q became %q", line, after[i])
+			}
+		}
+	})
+}

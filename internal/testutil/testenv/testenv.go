@@ -71,8 +71,9 @@ func Program(t testing.TB, name string) string {
 	return ""
 }
 
-// NoGC is for the environment of helm and kubectl, which end too soon for collecting garbage to be worth its time.
-const NoGC = "GOGC=off"
+// BriefEnv returns these variables as the whole environment of helm, kubectl or promtool. They end too soon for
+// collecting garbage, or for starting more threads, to be worth its time.
+func BriefEnv(variables ...string) []string { return append(variables, "GOGC=off", "GOMAXPROCS=1") }
 
 var repoRoot = sync.OnceValues(func() (string, error) {
 	out, err := exec.Command("go", "env", "GOMOD").Output()
@@ -87,34 +88,4 @@ func RepoRoot(t testing.TB) string {
 		t.Fatalf("find the checkout: %v", err)
 	}
 	return root
-}
-
-// Build compiles cmd/NAME, or the package at a path such as ./hack/demo, once per test process, and
-// returns the static binary.
-func Build(t testing.TB, name string) string {
-	t.Helper()
-	pkg := name
-	if !strings.Contains(name, "/") {
-		pkg = "./cmd/" + name
-	}
-	binary := filepath.Join(RepoRoot(t), "bin", "test", filepath.Base(name))
-	Make(t, binary, "go", "build", "-ldflags=-s -w", "-o", binary, pkg)
-	return binary
-}
-
-var builds sync.Map // file -> func() ([]byte, error)
-
-// Make runs the command that builds a file, in the checkout and once per test process.
-func Make(t testing.TB, file string, command ...string) {
-	t.Helper()
-	root := RepoRoot(t)
-	build, _ := builds.LoadOrStore(file, sync.OnceValues(func() ([]byte, error) {
-		// The lock keeps test processes from writing to one path at once.
-		cmd := exec.Command("flock", append([]string{filepath.Join(root, "Makefile")}, command...)...)
-		cmd.Dir, cmd.Env = root, append(os.Environ(), "CGO_ENABLED=0")
-		return cmd.CombinedOutput()
-	}))
-	if out, err := build.(func() ([]byte, error))(); err != nil {
-		t.Fatalf("build %s: %v\n%s", file, err, out)
-	}
 }

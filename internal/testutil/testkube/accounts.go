@@ -70,14 +70,17 @@ func (s *Server) ConfigFor(token string) *rest.Config {
 func (s *Server) KubeconfigFor(t testing.TB, token string) string {
 	t.Helper()
 	path := filepath.Join(t.TempDir(), "kubeconfig")
-	err := clientcmd.WriteToFile(clientcmdapi.Config{
+	if err := s.writeKubeconfig(path, token); err != nil {
+		t.Fatal(err)
+	}
+	return path
+}
+
+func (s *Server) writeKubeconfig(path, token string) error {
+	return clientcmd.WriteToFile(clientcmdapi.Config{
 		CurrentContext: "test",
 		Contexts:       map[string]*clientcmdapi.Context{"test": {Cluster: "test", AuthInfo: "test"}},
 		Clusters:       map[string]*clientcmdapi.Cluster{"test": {Server: s.URL, CertificateAuthorityData: s.CA}},
 		AuthInfos:      map[string]*clientcmdapi.AuthInfo{"test": {Token: token}},
 	}, path)
-	if err != nil {
-		t.Fatal(err)
-	}
-	return path
 }

@@ -5,6 +5,7 @@ package testkube
 
 import (
 	"context"
+	"crypto/rand"
 	"errors"
 	"fmt"
 	"os"
@@ -170,6 +171,11 @@ func start(paths map[string]string, flags ...Flags) (_ *Server, err error) {
 			return nil, err
 		}
 	}
+	// The server would check a client certificate's signature on every request, which takes a tenth of its time.
+	adminToken, tokens := rand.Text(), filepath.Join(dir, "tokens.csv")
+	if err := os.WriteFile(tokens, []byte(adminToken+",admin,admin,system:masters\n"), 0o600); err != nil {
+		return nil, err
+	}
 	logPath := filepath.Join(dir, "log")
 	log, err := os.Create(logPath)
 	if err != nil {
@@ -191,6 +197,7 @@ func start(paths map[string]string, flags ...Flags) (_ *Server, err error) {
 	env.ControlPlane.APIServer.Configure().
 		Set("bind-address", "127.0.0.1").
 		Set("advertise-address", "127.0.0.1").
+		Set("token-auth-file", tokens).
 		Set("endpoint-reconciler-type", "none").
 		Set("service-cluster-ip-range", "203.0.113.0/24").
 		Set("enable-aggregator-routing", "true"). // so a webhook whose Service has no endpoints fails at once, and no cluster IP is dialled
@@ -214,11 +221,12 @@ func start(paths map[string]string, flags ...Flags) (_ *Server, err error) {
 		return nil, fmt.Errorf("start the API server: %w\n%s", err, text[max(0, len(text)-4000):])
 	}
 
+	s.Config = s.ConfigFor(adminToken)
 	s.Config.QPS = -1
 	s.URL, s.CA = strings.TrimSuffix(s.Config.Host, "/"), s.Config.CAData
 	s.Client, err = kubernetes.NewForConfig(s.Config)
 	if err != nil {
 		return nil, err
 	}
-	return s, os.WriteFile(s.Kubeconfig, env.KubeConfig, 0o600)
+	return s, s.writeKubeconfig(s.Kubeconfig, adminToken)
 }

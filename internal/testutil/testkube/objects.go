@@ -8,6 +8,7 @@ import (
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/apimachinery/pkg/api/meta"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
 	"k8s.io/apimachinery/pkg/runtime/schema"
 	"k8s.io/client-go/discovery/cached/memory"
 	"k8s.io/client-go/dynamic"
@@ -43,6 +44,21 @@ func (s *Server) Field(t testing.TB, namespace, object, path string) string {
 		t.Fatal(err)
 	}
 	return text.String()
+}
+
+// Apply creates or replaces objects, by server-side apply. It is for setting a test up, and starts no process.
+func (s *Server) Apply(t testing.TB, objects ...*unstructured.Unstructured) {
+	t.Helper()
+	for _, o := range objects {
+		mapping, err := s.mapping(o.GroupVersionKind().GroupKind().String())
+		if err == nil {
+			resource := dynamic.NewForConfigOrDie(s.Config).Resource(mapping.Resource).Namespace(o.GetNamespace())
+			_, err = resource.Apply(t.Context(), o.GetName(), o, metav1.ApplyOptions{FieldManager: "test", Force: true})
+		}
+		if err != nil {
+			t.Fatalf("apply %s %s: %v", o.GetKind(), o.GetName(), err)
+		}
+	}
 }
 
 // mapping resolves a kind as kubectl does, so it may be singular or a short name.
