@@ -87,7 +87,8 @@ func (w *world) uninstall(target cluster.Target) {
 func (w *world) installCRD() {
 	w.Apply(w, api.CRD())
 	testkube.Eventually(w, "the CRD is established", func() bool {
-		return w.get("crd/istiooperators.install.istio.io", `.status.conditions[?(@.type=="Established")].status`) == "True"
+		// A filter in the path would fail on a new CRD, whose conditions are null.
+		return strings.Contains(w.get("crd/istiooperators.install.istio.io", ".status.conditions"), `"status":"True","type":"Established"`)
 	})
 }
 
