@@ -50,6 +50,8 @@ func (s *soak) addAndDelete(t *testing.T, number int) {
 	}
 	kind := mix[number%len(mix)]
 	name := fmt.Sprint(kind, "-", number)
+	s.underWay.Store(name, time.Now())
+	defer s.underWay.Delete(name)
 	var pod *corev1.Pod
 	switch kind {
 	case sidecar:

@@ -63,6 +63,8 @@ type soak struct {
 	begun, finished atomic.Int32
 	rewrites        int
 	mayKillAgent    func() bool
+	// underWay has the time at which each pod that has yet to go was begun, by its name.
+	underWay sync.Map
 	// missedPlugin has the mesh pods that the runtime added while our entry was missing from its configuration.
 	missedPlugin sync.Map
 }
@@ -181,12 +183,23 @@ func (s *soak) afterProgress() func() bool {
 	var next int32
 	return func() bool {
 		done := s.finished.Load()
-		if done < next {
+		if done < next || s.somePodIsOverdue() {
 			return false
 		}
 		next = done + int32(*workers+1)/2
 		return true
 	}
+}
+
+// somePodIsOverdue holds faults back for a pod whose every attempt to start has met one. The plugin is right to
+// refuse it each time, and only a pod that cannot start on a sound node should run out of time.
+func (s *soak) somePodIsOverdue() bool {
+	for _, began := range s.underWay.Range {
+		if time.Since(began.(time.Time)) > time.Minute {
+			return true
+		}
+	}
+	return false
 }
 
 func (s *soak) faults() []*series {
