@@ -18,11 +18,13 @@ import (
 // harm is counted apart, and the time that it lasts is held to these limits. Time without an agent is not
 // held against it, and is reported too.
 const (
-	// nodeRestoreLimit is what docs/ambient.md promises.
+	// nodeRestoreLimit is what docs/how-ambient-works.md promises.
 	nodeRestoreLimit = 5 * time.Second
 	// podCheckInterval is how often the agent looks at each ambient pod. Repair is given the same for sidecars.
 	podCheckInterval = 10 * time.Second
 	podRestoreLimit  = podCheckInterval + 5*time.Second
+	// lookLimit is how long one look at whether the rules are back may hold up the next.
+	lookLimit = time.Second
 )
 
 // flushNode removes the node's rules or empties its sets, and waits until probes are exempt again.
@@ -110,7 +112,19 @@ const (
 type outage struct{ total, withAgent time.Duration }
 
 // awaitRestore records an outage, unless the agent was quicker than the first look.
-func (s *soak) awaitRestore(t *testing.T, what string, limit time.Duration, restored func() bool) {
+func (s *soak) awaitRestore(t *testing.T, what string, limit time.Duration, look func() bool) {
+	// A connection that is open while the rules change can hang until its timeout, which says nothing of when they came back.
+	restored := func() bool {
+		answer := make(chan bool, 1)
+		go func() { answer <- look() }()
+		select {
+		case back := <-answer:
+			return back
+		case <-time.After(lookLimit):
+			s.count(flushesSection, "looks at "+what+" that hung", 1)
+			return false
+		}
+	}
 	flushed := time.Now()
 	if restored() {
 		return
