@@ -43,7 +43,8 @@ func Root(t testing.TB) {
 
 func mayMakeNamespaces() bool {
 	const netAdmin, sysAdmin = 1 << 12, 1 << 21
-	status, _ := os.ReadFile("/proc/self/status") // with no /proc there are no namespaces either
+	// /proc/self tells of the main thread, which keeps whatever a test that ran on it did to its capabilities.
+	status, _ := os.ReadFile("/proc/thread-self/status") // with no /proc there are no namespaces either
 	_, rest, _ := strings.Cut(string(status), "\nCapEff:")
 	var held uint64
 	_, err := fmt.Sscanf(rest, "%x", &held)
